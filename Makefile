@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-gpu fuzz lint bench
+
+demo: $(VENV)/has-einkern
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/has-pycuda
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-gpu: $(VENV)/has-pycuda
+	EINKERN_TEST_GPU=1 $(BIN)/python -m pytest tests/cuda
+	$(BIN)/python benchmarks/gpu.py
+
+fuzz: $(VENV)/has-test
+	$(BIN)/python tests/fuzz $(FUZZ)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-test
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/held_out.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/interop.py
+	$(BIN)/python benchmarks/deploy.py
+	$(BIN)/python benchmarks/dynamic.py
+
+$(VENV)/has-einkern: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/has-pycuda: $(VENV)/has-test
+	tests/cuda/install_pycuda.sh $(BIN)/python
+	touch $@
+
+$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-einkern
+	$(BIN)/pip install --quiet --editable ".[examples,$*]"
+	touch $@
