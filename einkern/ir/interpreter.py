@@ -1,0 +1,228 @@
+"""Runs the tensor IR on NumPy, one tensor at a time. It shares nothing with the compiler, so it can judge it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, Literal
+
+import numpy as np
+
+from einkern.ir import scans, traverse
+from einkern.ir.arithmetic import Data, compute
+from einkern.ir.nodes import (
+    Affine,
+    Apply,
+    Array,
+    Axis,
+    Const,
+    Expr,
+    Extent,
+    Load,
+    Node,
+    Scan,
+    Scanned,
+    Scatter,
+    Stage,
+    Symbol,
+    Tensor,
+    identity_of,
+)
+
+_CHUNK = 1 << 20  # the most elements that any subexpression holds at once
+_COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+
+_Chunk = dict[Axis, range]
+
+# Reductions accumulate in float64 and round once. `check_op` has them take the other neighbour, to see what changes.
+Rounding = Literal["nearest", "up", "down", "farthest"]
+ROUNDING: ContextVar[Rounding] = ContextVar("rounding", default="nearest")
+
+
+def interpret(
+    results: Sequence[Tensor], arrays: Mapping[int, Data], symbols: Mapping[Symbol, int] | None = None
+) -> list[Data]:
+    """The values of `results` as fresh arrays, given each `Array` by its slot."""
+    with np.errstate(all="ignore"):
+        values = _Interpreter(results, arrays, symbols or {}).tensors(results)
+    return [np.array(value, order="C") for value in values]
+
+
+class _Interpreter:
+    def __init__(self, results: Sequence[Tensor], arrays: Mapping[int, Data], symbols: Mapping[Symbol, int]) -> None:
+        self._arrays = arrays
+        self._known: dict[Node, Any] = {symbol: np.asarray(value, np.int64) for symbol, value in symbols.items()}
+        self._loop_variables = scans.loop_variables(*results)
+
+    def tensors(self, roots: Sequence[Tensor]) -> list[Data]:
+        start: Sequence[Node] = roots
+        for node in traverse.postorder(start, self._needs):
+            if node not in self._known and not isinstance(node, Expr):
+                self._known[node] = self._compute(node)
+        return [self._known[root] for root in roots]
+
+    def _needs(self, node: Node) -> Sequence[Node]:
+        """What must be known before `node`. For a scan, that is what its loop does not change."""
+        if node in self._known:
+            return ()
+        if not isinstance(node, Scan):
+            return node.children
+        free = self._loop_variables
+        below = traverse.postorder(node.children, lambda child: () if free[child] <= free[node] else child.children)
+        return [child for child in below if free[child] <= free[node]]
+
+    def _compute(self, node: Node) -> Any:
+        match node:
+            case Array():
+                return np.asarray(self._arrays[node.slot], node.dtype.numpy)
+            case Stage():
+                return self._stage(node)
+            case Scatter():
+                return self._scatter(node)
+            case Scan():
+                return self._scan(node)
+            case Scanned():
+                return self._known[node.scan][node.position]
+        raise AssertionError(f"{node} is used outside its scan")
+
+    def _stage(self, stage: Stage) -> Data:
+        if stage.combiner is None:
+            result = np.empty(self._shape(stage.shape), stage.dtype.numpy)
+            for chunk in self._chunks(stage.axes, [stage.axes]):
+                result[_window(chunk, stage.axes)] = self._values([stage.body], chunk)[0]
+            return result
+
+        combine, axes, body = _COMBINERS[stage.combiner], (*stage.axes, *stage.over), stage.body
+        wide = np.dtype(np.float64) if stage.dtype.is_float else stage.dtype.numpy
+        result = np.full(self._shape(stage.shape), identity_of(stage.combiner, stage.dtype), wide)
+        factors = _factors(stage)
+        for chunk in self._chunks(axes, [stage.axes, *(factor.axes for factor in factors)] if factors else [axes]):
+            if factors:
+                part = _contract(self._values(factors, chunk), len(stage.axes))
+            else:
+                terms = np.broadcast_to(self._values([body], chunk)[0], [len(span) for span in chunk.values()])
+                part = combine.reduce(terms, axis=tuple(range(len(stage.axes), len(axes))), dtype=wide)
+            window = _window(chunk, stage.axes)
+            result[window] = combine(result[window], part)
+        return _narrowed(result, stage.dtype.numpy)
+
+    def _scatter(self, scatter: Scatter) -> Data:
+        shape = self._shape(scatter.shape)
+        result = np.zeros(math.prod(shape), np.float64 if scatter.dtype.is_float else scatter.dtype.numpy)
+        for chunk in self._chunks(scatter.over, [scatter.over]):
+            *subscripts, terms = self._values([*scatter.subscripts, scatter.body], chunk)
+            offset = np.zeros([len(span) for span in chunk.values()], np.int64)
+            for subscript, size in zip(subscripts, shape, strict=True):
+                offset = offset * size + subscript
+            inside, offset, terms = np.broadcast_arrays(_inside(subscripts, shape), offset, terms)
+            np.add.at(result, offset[inside], terms[inside].astype(result.dtype))
+        return _narrowed(result.reshape(shape), scatter.dtype.numpy)
+
+    def _scan(self, scan: Scan) -> list[Data]:
+        (length,) = self._shape([scan.length])
+        own = {scan.step, *scan.states}
+        body = [node for node, free in self._loop_variables.items() if not own.isdisjoint(free)]
+        states = self.tensors(scan.initial)
+        stacks = [np.empty((length, *self._shape(tensor.shape)), tensor.dtype.numpy) for tensor in scan.emitted]
+        for step in range(length):
+            self._known.update(zip(scan.states, states, strict=True))
+            self._known[scan.step] = np.asarray(step, np.int64)
+            for stack, row in zip(stacks, self.tensors(scan.emitted), strict=True):
+                stack[step] = row
+            states = self.tensors(scan.updated)
+            for node in body:
+                self._known.pop(node, None)
+        return states + stacks
+
+    def _shape(self, shape: Iterable[Extent]) -> tuple[int, ...]:
+        return tuple(size if isinstance(size, int) else int(self._values([size], {})[0]) for size in shape)
+
+    def _chunks(self, axes: Sequence[Axis], groups: Sequence[Iterable[Axis]]) -> Iterator[_Chunk]:
+        """Boxes that tile `axes`, each so small that no one of `groups` spans more than a chunk."""
+        sizes = dict(zip(axes, self._shape(axis.extent for axis in axes), strict=True))
+        steps = {axis: max(size, 1) for axis, size in sizes.items()}
+        for group in map(set, groups):
+            while math.prod(steps[axis] for axis in group) > _CHUNK:
+                first = next(axis for axis in axes if axis in group and steps[axis] > 1)
+                steps[first] = (steps[first] + 1) // 2
+        for corner in itertools.product(*(range(0, sizes[axis], steps[axis]) for axis in axes)):
+            yield {axis: range(at, min(at + steps[axis], sizes[axis])) for axis, at in zip(axes, corner, strict=True)}
+
+    def _values(self, roots: Sequence[Expr], chunk: _Chunk) -> list[Data]:
+        """`roots` over `chunk`, each with one dimension for each axis, of size 1 where it does not vary."""
+        grid = dict(zip(chunk, np.ix_(*(np.arange(span.start, span.stop) for span in chunk.values())), strict=True))
+        order = traverse.subexpressions(*roots)
+        last_user = {operand: node for node in order for operand in node.operands if operand not in roots}
+        values: dict[Expr, Data] = {}
+        for node in order:
+            operands = [values[operand] for operand in node.operands]
+            values[node] = grid[node] if isinstance(node, Axis) else self._value(node, operands)
+            for operand in node.operands:
+                if last_user.get(operand) is node:
+                    values.pop(operand, None)
+        return [values[root].reshape(values[root].shape or (1,) * len(chunk)) for root in roots]
+
+    def _value(self, node: Expr, operands: list[Data]) -> Data:
+        match node:
+            case Const():
+                return np.asarray(node.value, node.dtype.numpy)
+            case Affine():
+                parts = (operand * factor for operand, (_, factor) in zip(operands, node.terms, strict=True))
+                return np.asarray(sum(parts, np.int64(node.offset)))
+            case Apply():
+                return compute(node.op, operands, node.dtype)
+            case Load():
+                return _load(self._known[node.tensor], operands, node.guarded)
+        return np.asarray(self._known[node])
+
+
+def _narrowed(wide: Data, dtype: np.dtype[Any]) -> Data:
+    nearest, rounding = wide.astype(dtype), ROUNDING.get()
+    if rounding == "nearest" or dtype != np.float32:
+        return nearest
+    rises, falls = wide > nearest, wide < nearest
+    moves = {"up": rises, "down": falls, "farthest": rises | falls}[rounding]
+    return np.where(moves, np.nextafter(nearest, np.where(rises, np.inf, -np.inf).astype(dtype)), nearest)
+
+
+def _window(chunk: _Chunk, axes: Sequence[Axis]) -> tuple[slice, ...]:
+    return tuple(slice(chunk[axis].start, chunk[axis].stop) for axis in axes)
+
+
+def _inside(subscripts: Sequence[Data], shape: Sequence[int]) -> Data:
+    inside = np.asarray(True)
+    for subscript, size in zip(subscripts, shape, strict=True):
+        test = (subscript >= 0) & (subscript < size)
+        if not test.all():
+            inside = inside & test
+    return np.asarray(inside)
+
+
+def _load(data: Data, subscripts: list[Data], guarded: bool) -> Data:
+    inside = _inside(subscripts, data.shape)
+    if inside.all():
+        return np.asarray(data[tuple(subscripts)])
+    assert guarded, "an unguarded load left its bounds"
+    zero = np.zeros((), data.dtype)
+    if data.size == 0:
+        return np.broadcast_to(zero, np.broadcast_shapes(*(subscript.shape for subscript in subscripts)))
+    nearest = tuple(np.clip(subscript, 0, size - 1) for subscript, size in zip(subscripts, data.shape, strict=True))
+    return np.where(inside, data[nearest], zero)
+
+
+def _factors(stage: Stage) -> tuple[Expr, ...]:
+    """The two sides of a stage that is a plain contraction, which NumPy can do without forming each product."""
+    match stage:
+        case Stage(_, over, "add", Apply("mul", (left, right), dtype)) if dtype.is_float:
+            return (left, right) if set(over) <= left.axes & right.axes else ()
+    return ()
+
+
+def _contract(factors: list[Data], kept: int) -> Data:
+    """The sum of the product of two factors over all but their first `kept` dimensions."""
+    left, right = (factor.astype(np.float64) for factor in factors)
+    shape = np.broadcast_shapes(left.shape, right.shape)
+    labels = [[d for d, size in enumerate(factor.shape) if size > 1] for factor in (left, right)]
+    result = [d for d in range(kept) if shape[d] > 1]
+    operands: list[Any] = [left.squeeze(), labels[0], right.squeeze(), labels[1], result]
+    return np.reshape(np.einsum(*operands, optimize=True), shape[:kept])

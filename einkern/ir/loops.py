@@ -1,0 +1,197 @@
+"""The loop IR: statements over flat buffers, with explicit vectors.
+
+Its expressions are those of the tensor IR without `Load`, plus the four below. An `Apply` may mix scalars and
+vectors of one length; the scalars are broadcast. An `Affine` is always a scalar.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from einkern.ir.dtypes import DType
+from einkern.ir.nodes import Axis, Expr, Extent, Symbol
+
+ALIGNMENT = 64  # of the workspace, of scratch and of frozen memory, and of every buffer in them
+STREAMING_BYTES = 16  # NumPy's arrays are aligned to no more than this
+
+
+class Buffer(NamedTuple):
+    """Where a tensor lies.
+
+    - "argument": the caller's array in slot `place`, aligned to its element size only.
+    - "workspace": `place` bytes into memory that lasts one call and that all threads share.
+    - "scratch": `place` bytes into memory that belongs to the thread and lasts one task.
+    - "shared": `place` bytes into memory that the threads of one GPU block share.
+    - "frozen": `place` bytes into memory that `Plan.prepare` fills once.
+    """
+
+    name: str
+    dtype: DType
+    space: Literal["argument", "workspace", "scratch", "shared", "frozen"]
+    place: int
+
+
+@dataclass(eq=False, repr=False)
+class Fetch(Expr):
+    """`lanes` elements from `offset` on, or one at each lane of a vector `offset` (int32 or int64).
+
+    `mask` is None or a bool of `lanes` lanes. Where it is false nothing is read, the offset may be
+    anything, and the result is zero.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    mask: Expr | None
+    lanes: int
+
+    def __post_init__(self) -> None:
+        self._inherit()
+        self.dtype = self.buffer.dtype
+        self.bounds = self.dtype.limits
+        self.reads = True
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.offset,) if self.mask is None else (self.offset, self.mask)
+
+
+@dataclass(eq=False, repr=False)
+class Shuffle(Expr):
+    """The lanes `picks` of one or two `sources` of equal length laid end to end; a scalar is one lane."""
+
+    sources: tuple[Expr, ...]
+    picks: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self._inherit()
+        self.dtype = self.sources[0].dtype
+        self.bounds = self.dtype.limits
+        self.lanes = len(self.picks)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.sources
+
+
+@dataclass(eq=False, repr=False)
+class Lanes(Expr):
+    """A constant vector of integers or bools."""
+
+    values: tuple[int, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.bounds = (min(self.values), max(self.values))
+        self.lanes = len(self.values)
+
+
+@dataclass(eq=False, repr=False)
+class Register(Expr):
+    """A variable. It is assigned before any loop or branch that updates it and that it outlives."""
+
+    dtype: DType
+    lanes: int
+    unique = True
+
+    def __post_init__(self) -> None:
+        self.bounds = self.dtype.limits
+        self.reads = True
+
+
+class Assign(NamedTuple):
+    """Computes every value, then sets every register. A scalar value is broadcast."""
+
+    pairs: tuple[tuple[Register, Expr], ...]
+
+
+class Write(NamedTuple):
+    """The counterpart of a `Fetch` of `value.lanes` lanes. Lanes are written in order."""
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    mask: Expr | None = None
+
+
+class Store(NamedTuple):
+    """Computes every value, then does every write.
+
+    If `streaming`, they go past the caches where they can. Their offsets are then multiples of `STREAMING_BYTES`.
+    """
+
+    writes: tuple[Write, ...]
+    streaming: bool = False
+
+
+class Prefetch(NamedTuple):
+    """A hint that these elements will soon be used. An offset may be anything."""
+
+    places: tuple[tuple[Buffer, Expr], ...]
+
+
+class Loop(NamedTuple):
+    """`for axis in range(start, stop)`, which may be empty."""
+
+    axis: Axis
+    start: Expr
+    stop: Expr
+    body: Block
+
+
+class When(NamedTuple):
+    condition: Expr
+    body: Block
+
+
+class Special:
+    """A statement that only some targets have."""
+
+
+Statement: TypeAlias = Assign | Store | Prefetch | Loop | When | Special
+Block: TypeAlias = tuple[Statement, ...]
+
+
+class Kernel(NamedTuple):
+    """Runs `body` once for each value of `task`, in any order, on several threads if `parallel`."""
+
+    name: str
+    task: Axis
+    body: Block
+    parallel: bool
+    notes: str = ""  # what it computes and why it looks as it does, for people
+    flops: int = 0  # useful arithmetic in one launch: a product and its sum count 2, an elementary function 1
+    traffic: int = 0  # bytes of the distinct tensors that one launch reads or writes outside scratch memory
+
+
+class Repeat(NamedTuple):
+    """Runs `steps` for `symbol` in `range(times)`, in order."""
+
+    symbol: Symbol
+    times: Expr
+    steps: tuple[Step, ...]
+
+
+Step: TypeAlias = Kernel | Repeat
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A compiled program. `prepare` runs once and reads only frozen arrays; `steps` run on every call.
+
+    `hazards` lists the (output slot, input slot) pairs that must not overlap in memory, with True where it
+    is enough for the two to be the very same view. Pairs that it leaves out may overlap in any way.
+    """
+
+    arrays: int  # how many slots hold arrays
+    symbols: tuple[Symbol, ...]  # the slots after them
+    steps: tuple[Step, ...]
+    prepare: tuple[Step, ...] = ()
+    workspace_bytes: Extent = 0
+    scratch_bytes: Extent = 0  # for each thread
+    frozen_bytes: int = 0
+    hazards: dict[tuple[int, int], bool] = field(default_factory=dict)
+
+
+def kernels_of(steps: tuple[Step, ...]) -> list[Kernel]:
+    return [kernel for step in steps for kernel in (kernels_of(step.steps) if isinstance(step, Repeat) else [step])]

@@ -1,0 +1,323 @@
+"""The nodes of the tensor IR.
+
+There are two sorts. An `Expr` is one number, a function of the axes that are free in it. A `Tensor` is closed:
+it binds every axis in its body, so substitution stops at a `Load` and can never capture.
+
+Nodes are immutable and interned, so equal structure is the same object and `is` compares programs. Make
+expressions with `ir.build`, which keeps them canonical.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+from einkern.ir import intervals
+from einkern.ir.dtypes import BOOL, INT64, DType
+
+Extent: TypeAlias = "int | Expr"  # an Expr here is a function of symbols only
+Combiner: TypeAlias = Literal["add", "mul", "maximum", "minimum"]
+
+MAX_EXTENT = 1 << 48
+_NO_AXES: frozenset[Axis] = frozenset()
+_interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
+_serials = itertools.count()
+
+
+class _Interning(type):
+    def __call__(cls: Any, *fields: Any) -> Any:
+        if cls.unique:
+            return type.__call__(cls, *fields)
+        # 0.0 == -0.0 and nan != nan, so a constant is known by its spelling.
+        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+        node = _interned.get(key)
+        if node is None:
+            node = _interned[key] = type.__call__(cls, *fields)
+        return node
+
+
+class Node(metaclass=_Interning):
+    unique: ClassVar[bool] = False  # differs from every other node by identity, not by its fields
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return ()
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        """This node over other children. Only kinds that `ir.traverse` does not know need to say how."""
+        return self
+
+    def __repr__(self) -> str:
+        from einkern.ir.printer import show
+
+        return show(self)
+
+
+class Expr(Node):
+    dtype: DType
+    axes: frozenset[Axis] = _NO_AXES  # the free ones
+    reads: bool = False  # depends on data, not only on axes and symbols
+    bounds: tuple[int, int] = (0, 0)  # inclusive and conservative; unused for floats
+    lanes: int = 1  # more than one only in the loop IR
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.operands
+
+    def _inherit(self) -> None:
+        axes, reads, lanes = _NO_AXES, False, self.lanes
+        for operand in self.operands:
+            if not operand.axes <= axes:
+                axes = axes | operand.axes if axes else operand.axes
+            reads |= operand.reads
+            if operand.lanes > lanes:
+                lanes = operand.lanes
+        self.axes, self.reads, self.lanes = axes, reads, lanes
+
+
+class Tensor(Node):
+    dtype: DType
+    shape: tuple[Extent, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Const(Expr):
+    value: int | float
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        if isinstance(self.value, int):
+            self.bounds = (self.value, self.value)
+
+
+@dataclass(eq=False, repr=False)
+class Symbol(Expr):
+    """An integer that is fixed while a tensor is computed: a dynamic extent, a stride, a scan's step."""
+
+    name: str
+    bounds: tuple[int, int] = (0, MAX_EXTENT)
+    typical: int = 64  # what a schedule is tuned for; it is right for every value
+    unique = True
+
+    def __post_init__(self) -> None:
+        self.dtype = INT64
+
+
+class Axis(Expr):
+    """A variable that runs over `0 <= axis < extent`."""
+
+    unique = True
+    extent: Extent
+
+    def __init__(self, name: str, extent: Extent | None = None) -> None:
+        self.name = name
+        self.serial = next(_serials)
+        self.dtype = INT64
+        self.axes = frozenset((self,))
+        self.bounds = (0, MAX_EXTENT)
+        if extent is not None:
+            self.settle(extent)
+
+    @property
+    def settled(self) -> bool:
+        return hasattr(self, "extent")
+
+    def settle(self, extent: Extent) -> None:
+        """Sets the extent, once. A trace may learn it late; what was built before keeps its wider bounds."""
+        assert not self.settled
+        self.extent = extent
+        self.bounds = (0, max((extent if isinstance(extent, int) else extent.bounds[1]) - 1, 0))
+
+
+@dataclass(eq=False, repr=False)
+class Affine(Expr):
+    """`offset + sum(coefficient * term)` in int64. Terms are axes, in order of creation, then anything else."""
+
+    terms: tuple[tuple[Expr, int], ...]
+    offset: int
+
+    def __post_init__(self) -> None:
+        self.dtype = INT64
+        self._inherit()
+        self.bounds = intervals.of_sum([(term.bounds, factor) for term, factor in self.terms], self.offset)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return tuple([term for term, _ in self.terms])
+
+
+@dataclass(eq=False, repr=False)
+class Apply(Expr):
+    """One of `ir.operators`. Every operator is total: none traps, whatever its arguments."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self._inherit()
+        self.bounds = self.dtype.limits
+        if not self.dtype.is_float and not self.args[-1].dtype.is_float:
+            self.bounds = intervals.of_operator(self.op, [arg.bounds for arg in self.args], self.dtype)
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+@dataclass(eq=False, repr=False)
+class Load(Expr):
+    """An element of a tensor. A guarded load gives zero outside the shape; any other is known to be inside."""
+
+    tensor: Tensor
+    subscripts: tuple[Expr, ...]
+    guarded: bool
+
+    def __post_init__(self) -> None:
+        self._inherit()
+        self.dtype = self.tensor.dtype
+        self.bounds = self.dtype.limits
+        self.reads = True
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.subscripts
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.tensor, *self.subscripts)
+
+
+@dataclass(eq=False, repr=False)
+class Array(Tensor):
+    """Memory that the caller passes: an input, or the place of a result. Strides count elements.
+
+    A frozen array holds the same values on every call, so what depends on it alone is computed once.
+    """
+
+    slot: int
+    dtype: DType
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
+    frozen: bool
+
+
+@dataclass(eq=False, repr=False)
+class Stage(Tensor):
+    """`stage[axes] = body`, combined over the axes in `over` if there are any."""
+
+    axes: tuple[Axis, ...]
+    over: tuple[Axis, ...]
+    combiner: Combiner | None
+    body: Expr
+
+    def __post_init__(self) -> None:
+        self.dtype = self.body.dtype
+
+    @property
+    def shape(self) -> tuple[Extent, ...]:  # type: ignore[override]
+        return tuple([axis.extent for axis in self.axes])
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False, repr=False)
+class Scatter(Tensor):
+    """Zeros, with `body` added at `subscripts` for every point of `over`. What falls outside is dropped."""
+
+    shape: tuple[Extent, ...]
+    over: tuple[Axis, ...]
+    subscripts: tuple[Expr, ...]
+    body: Expr
+
+    def __post_init__(self) -> None:
+        self.dtype = self.body.dtype
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (*self.subscripts, self.body)
+
+
+@dataclass(eq=False, repr=False)
+class State(Tensor):
+    """What a scan carries into its current step."""
+
+    dtype: DType
+    shape: tuple[Extent, ...]
+    unique = True
+
+
+@dataclass(eq=False, repr=False)
+class Scan(Node):
+    """`states = initial`, then for `step` in `range(length)`: record `emitted`, and `states = updated`.
+
+    The loop's body is whatever depends on `step` or `states`; all else is computed outside it.
+    """
+
+    step: Symbol
+    length: Extent
+    states: tuple[State, ...]
+    initial: tuple[Tensor, ...]
+    updated: tuple[Tensor, ...]
+    emitted: tuple[Tensor, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (*self.initial, *self.updated, *self.emitted)
+
+
+@dataclass(eq=False, repr=False)
+class Scanned(Tensor):
+    """A result of a scan: the final states come first, then each emitted tensor stacked along a new axis 0."""
+
+    scan: Scan
+    position: int
+
+    def __post_init__(self) -> None:
+        source = (*self.scan.states, *self.scan.emitted)[self.position]
+        self.dtype = source.dtype
+        self.shape = source.shape if self.is_final else (self.scan.length, *source.shape)
+
+    @property
+    def is_final(self) -> bool:
+        return self.position < len(self.scan.states)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.scan,)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Writes each of `results` to its array in `outputs`.
+
+    Slots number the inputs, then the outputs, then the symbols. A run-time check is an ordinary result that
+    the caller inspects, so nothing below the tracer has a path for errors.
+    """
+
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    results: tuple[Tensor, ...]
+    symbols: tuple[Symbol, ...] = ()
+
+
+def in_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Axes in order of creation: the order of a set would differ from run to run."""
+    return tuple(sorted(axes, key=lambda axis: axis.serial))
+
+
+def identity_of(combiner: Combiner, dtype: DType) -> int | float:
+    """What `combiner` gives over no elements."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    assert dtype is not BOOL or combiner in ("maximum", "minimum")
+    return {"add": 0, "mul": 1, "maximum": low, "minimum": high}[combiner]

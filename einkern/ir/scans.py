@@ -1,0 +1,65 @@
+"""Which nodes lie inside a scan's loop, and which of its results anyone needs."""
+
+from collections.abc import Sequence
+
+from einkern.ir import traverse
+from einkern.ir.nodes import Node, Scan, Scanned, State, Tensor
+
+_NONE: frozenset[Node] = frozenset()
+
+
+def loop_variables(*roots: Node) -> dict[Node, frozenset[Node]]:
+    """For every node under `roots`, leaves first, the states and steps that are free in it."""
+    order = traverse.nodes(*roots)
+    steps = {node.step for node in order if isinstance(node, Scan)}
+    free: dict[Node, frozenset[Node]] = {}
+    for node in order:
+        found = frozenset((node,)) if isinstance(node, State) or node in steps else _NONE
+        for child in node.children:
+            if not free[child] <= found:
+                found = found | free[child]
+        free[node] = found - {node.step, *node.states} if isinstance(node, Scan) else found
+    return free
+
+
+def drop_unused_results(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Removes from each scan the states and emitted tensors that `roots` do not depend on."""
+    sources: dict[Node, tuple[Tensor, ...]] = {}
+
+    def needs(node: Node) -> Sequence[Node]:
+        if not isinstance(node, Scanned):
+            return sources.get(node, node.children)
+        scan = node.scan
+        sources.update(zip(scan.states, zip(scan.initial, scan.updated, strict=True), strict=True))
+        return [(*scan.states, *scan.emitted)[node.position]]
+
+    start: Sequence[Node] = roots
+    live = set(traverse.postorder(start, needs))
+    kept: dict[Scan, list[int]] = {}
+
+    def prune(node: Node, original: Node) -> Node | None:
+        if isinstance(node, Scan) and isinstance(original, Scan):
+            count = len(node.states)
+            states = [k for k, state in enumerate(node.states) if state in live]
+            emitted = [k for k in range(len(node.emitted)) if Scanned(original, count + k) in live]
+            kept[original] = states + [count + k for k in emitted]
+            return node
+        if isinstance(node, Scanned) and isinstance(original, Scanned) and original in live:
+            positions = kept[original.scan]
+            return Scanned(_only(node.scan, positions), positions.index(node.position))
+        return None
+
+    return traverse.rewrite(roots, prune)
+
+
+def _only(scan: Scan, positions: Sequence[int]) -> Scan:
+    count = len(scan.states)
+    states = [position for position in positions if position < count]
+    return Scan(
+        scan.step,
+        scan.length,
+        tuple(scan.states[k] for k in states),
+        tuple(scan.initial[k] for k in states),
+        tuple(scan.updated[k] for k in states),
+        tuple(scan.emitted[position - count] for position in positions[len(states) :]),
+    )

@@ -1,0 +1,127 @@
+"""Walking and rewriting the IR. Nothing here recurses, so the depth of a program is no limit."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from einkern.ir import affine, build
+from einkern.ir.nodes import Affine, Apply, Axis, Expr, Load, Node, Scan, Scanned, Scatter, Stage, Tensor
+
+T = TypeVar("T")
+N = TypeVar("N", bound=Node)
+
+
+def postorder(roots: Iterable[T], successors: Callable[[T], Sequence[T]]) -> list[T]:
+    """Everything reachable from `roots`, once each, after its successors."""
+    order: list[T] = []
+    seen: set[T] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(successors(root)))]
+        while stack:
+            for child in stack[-1][1]:
+                if child not in seen:
+                    seen.add(child)
+                    if further := successors(child):
+                        stack.append((child, iter(further)))
+                        break
+                    order.append(child)
+            else:
+                order.append(stack.pop()[0])
+    return order
+
+
+def nodes(*roots: Node) -> list[Node]:
+    """Every node under `roots`, through loads into their tensors."""
+    return postorder(roots, lambda node: node.children)
+
+
+def subexpressions(*roots: Expr) -> list[Expr]:
+    """Every expression under `roots`, stopping at tensors."""
+    return postorder(roots, lambda node: node.operands)
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [node for node in subexpressions(*roots) if isinstance(node, Load)]
+
+
+def tensors(*roots: Node) -> list[Tensor]:
+    """Producers before their consumers."""
+    return [node for node in nodes(*roots) if isinstance(node, Tensor)]
+
+
+def with_children(node: Node, children: Sequence[Any]) -> Node:
+    """`node` over other children, folded again."""
+    match node:
+        case Affine():
+            return affine.combine(zip(children, (factor for _, factor in node.terms), strict=True), node.offset)
+        case Apply("cast"):
+            return build.cast(children[0], node.dtype)
+        case Apply("bitcast"):
+            return build.bitcast(children[0], node.dtype)
+        case Apply():
+            return build.apply(node.op, *children)
+        case Load():
+            return build.load(children[0], children[1:], node.guarded)
+        case Stage():
+            return type(node)(node.axes, node.over, node.combiner, children[0])
+        case Scatter():
+            return Scatter(node.shape, node.over, tuple(children[:-1]), children[-1])
+        case Scan():
+            count = len(node.states)
+            parts = children[:count], children[count : 2 * count], children[2 * count :]
+            return Scan(node.step, node.length, node.states, *map(tuple, parts))
+        case Scanned():
+            return Scanned(children[0], node.position)
+    return node.rebuilt(children)
+
+
+def with_operands(expr: Expr, operands: Sequence[Expr]) -> Expr:
+    rebuilt = with_children(expr, (expr.tensor, *operands) if isinstance(expr, Load) else operands)
+    assert isinstance(rebuilt, Expr)
+    return rebuilt
+
+
+def rewrite(roots: Sequence[N], rule: Callable[[Any, Any], Node | None]) -> tuple[N, ...]:
+    """Rebuilds everything under `roots`, tensors too, from the leaves up.
+
+    `rule(node, original)` sees each node over its new children, and may return a replacement.
+    """
+    done: dict[Node, Any] = {}
+    for original in nodes(*roots):
+        children = tuple([done[child] for child in original.children])
+        node = original if children == original.children else with_children(original, children)
+        done[original] = rule(node, original) or node
+    return tuple(done[root] for root in roots)
+
+
+def transform(root: Expr, rule: Callable[[Expr, Expr], Expr | None]) -> Expr:
+    """Like `rewrite`, within one expression."""
+    done: dict[Expr, Expr] = {}
+    for original in subexpressions(root):
+        operands = tuple([done[operand] for operand in original.operands])
+        node = original if operands == original.operands else with_operands(original, operands)
+        done[original] = rule(node, original) or node
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[Axis, Expr]) -> Expr:
+    """Replaces axes by expressions, all at once."""
+    keys = values.keys()
+    done: dict[Expr, Expr] = dict(values.items())
+    for node in postorder([root], lambda node: () if keys.isdisjoint(node.axes) else node.operands):
+        if node not in done:
+            touched = not keys.isdisjoint(node.axes)
+            done[node] = with_operands(node, [done[operand] for operand in node.operands]) if touched else node
+    return done[root]
+
+
+def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """Replaces whole subexpressions, all at once."""
+    done = dict(replacements)
+    for node in postorder([root], lambda node: () if node in replacements else node.operands):
+        if node not in done:
+            operands = tuple([done[operand] for operand in node.operands])
+            done[node] = node if operands == node.operands else with_operands(node, operands)
+    return done[root]
