@@ -1,0 +1,60 @@
+"""Nodes that say how to differentiate a part of a program. They last only as long as its trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from einkern.ir.nodes import Axis, Extent, Node, Tensor
+
+# (call, the cotangent of each output, batch) -> the cotangent of each input. None is zero. The axes of `batch` lead
+# every cotangent.
+Rule: TypeAlias = Callable[["Call", Sequence[Tensor | None], tuple[Axis, ...]], Sequence[Tensor | None]]
+
+
+@dataclass(eq=False, repr=False)
+class Call(Node):
+    """Gives `outputs`, whose cotangents go to `inputs` by `rule` alone. With no inputs, it stops them."""
+
+    rule: Rule | None
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (*self.inputs, *self.outputs)
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        count = len(self.inputs)
+        return Call(self.rule, tuple(children[:count]), tuple(children[count:]))
+
+
+@dataclass(eq=False, repr=False)
+class Output(Tensor):
+    call: Call
+    position: int
+
+    def __post_init__(self) -> None:
+        self.dtype = self.call.outputs[self.position].dtype
+
+    @property
+    def shape(self) -> tuple[Extent, ...]:  # type: ignore[override]
+        return self.call.outputs[self.position].shape
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.call,)
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Output(children[0], self.position)
+
+
+def constant(tensor: Tensor) -> Tensor:
+    """The same elements, with no gradient."""
+    return Output(Call(None, (), (tensor,)), 0)
+
+
+def variable(tensor: Tensor) -> Tensor:
+    """The same elements and gradient in a tensor unlike any other, so that its uses can be told apart."""
+    return Output(Call(lambda call, cotangents, batch: cotangents, (tensor,), (tensor,)), 0)

@@ -1,0 +1,208 @@
+"""The gradient of a scan.
+
+A second scan runs backwards and carries the cotangents of the states alone. Once they are known for every step,
+the steps are independent, so all else (the gradient of a weight, say) is found for all of them at once, outside
+any loop, by ordinary reductions.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from einkern.autodiff.calls import Call
+from einkern.autodiff.extremes import position
+from einkern.ir import affine, build, traverse
+from einkern.ir.nodes import (
+    Axis,
+    Expr,
+    Extent,
+    Load,
+    Node,
+    Scan,
+    Scanned,
+    Scatter,
+    Stage,
+    State,
+    Symbol,
+    Tensor,
+)
+
+_Gradients: TypeAlias = Callable[
+    [Sequence[Tensor], Sequence[Tensor | None], Sequence[Tensor], tuple[Axis, ...]], list[Tensor | None]
+]
+
+
+def counter(length: Extent) -> Symbol:
+    return Symbol("step", (0, max(affine.index(length).bounds[1] - 1, 0)))
+
+
+def recording_scan(
+    step: Symbol,
+    length: Extent,
+    states: Sequence[State],
+    initial: Sequence[Tensor],
+    updated: Sequence[Tensor],
+    emitted: Sequence[Tensor],
+) -> Scan:
+    """A scan that also emits each of its states, last, for a gradient to read. Those that none reads are dropped."""
+    records = [build.copy_of(state) for state in states]
+    return Scan(step, length, tuple(states), tuple(initial), tuple(updated), (*emitted, *records))
+
+
+def pull_back(
+    scan: Scan, cotangents: Mapping[int, Tensor | None], batch: tuple[Axis, ...], gradients: _Gradients
+) -> list[tuple[Tensor, Tensor | None]]:
+    """Each tensor that `scan` reads with its cotangent, given those of the scan's results by position."""
+    count, body, lead = len(scan.states), _Body(scan), len(batch)
+    given = {place: cotangent for place, cotangent in cotangents.items() if cotangent is not None}
+    emitting = [place for place in sorted(given) if place >= count]
+    step = counter(scan.length)
+    now = _from_end(scan, step)
+    before = [_row(_record(scan, k), now) for k in range(count)]
+    after = body.at(now, before)
+    carried = [State(state.dtype, (*(axis.extent for axis in batch), *state.shape)) for state in scan.states]
+
+    # Only states that can have a cotangent carry one, as a zero times an infinite derivative would be NaN.
+    live = [k for k in range(count) if k in given]
+    while True:
+        seeds = [*(carried[k] for k in live), *(_row(given[place], now, lead) for place in emitting)]
+        found = gradients([after[place] for place in live + emitting], seeds, before, batch)
+        reached = [k for k in range(count) if k in live or (found[k] is not None and carried[k].dtype.is_float)]
+        if reached == live:
+            break
+        live = reached
+    initial = [_or_zeros(given.get(k), carried[k]) for k in live]
+    updated = [_or_zeros(found[k], carried[k]) for k in live]
+    backward = recording_scan(step, scan.length, [carried[k] for k in live], initial, updated, ())
+
+    def in_forward_order(record: Tensor) -> Tensor:
+        time, *axes = build.fresh_axes(record.shape)
+        return build.elementwise((*axes[:lead], time, *axes[lead:]), build.load(record, (_from_end(scan, time), *axes)))
+
+    every, records = body.at_every_step(), [_record(scan, k) for k in range(count)]
+    seeds = [*(in_forward_order(_record(backward, n)) for n in range(len(live))), *(given[p] for p in emitting)]
+    outside = gradients([every[place] for place in live + emitting], seeds, [*body.invariants, *records], batch)
+    starts = [(scan.initial[k], Scanned(backward, n)) for n, k in enumerate(live)]
+    return [*starts, *zip(body.invariants, outside, strict=False)]
+
+
+def product_of_others(stage: Stage) -> Expr:
+    """For each factor of a product, the product of all the others: found by two scans, as it may be zero."""
+    factors, length = build.elementwise((*stage.axes, *stage.over), stage.body), affine.index(1)
+    for axis in stage.over:
+        length = affine.multiply(length, axis.extent)
+
+    def before(in_time: Callable[[Expr], Expr]) -> Expr:
+        step, state = counter(affine.extent(length)), State(stage.dtype, stage.shape)
+        flat, subscripts = in_time(step), []
+        for axis in reversed(stage.over):
+            subscripts.append(build.apply("mod", flat, affine.index(axis.extent)))
+            flat = build.apply("floordiv", flat, affine.index(axis.extent))
+        factor = build.load(factors, (*stage.axes, *reversed(subscripts)), guarded=True)
+        ones = build.elementwise(stage.axes, build.const(1, stage.dtype))
+        product = build.elementwise(stage.axes, build.apply("mul", build.load(state, stage.axes), factor))
+        scan = recording_scan(step, affine.extent(length), [state], [ones], [product], ())
+        return build.load(_record(scan, 0), (in_time(position(stage.over)), *stage.axes))
+
+    return build.apply(
+        "mul", before(lambda time: time), before(lambda time: affine.subtract(affine.add(length, -1), time))
+    )
+
+
+class _Body:
+    """Copies of a scan's loop. Each gives the updated states, then the emitted tensors."""
+
+    def __init__(self, scan: Scan) -> None:
+        self._scan = scan
+        self._results = (*scan.updated, *scan.emitted)
+        order = traverse.nodes(*self._results)
+        self._inner: list[Node] = []  # the states and steps of scans in the loop, which each copy needs afresh
+        while True:
+            varying = {scan.step, *scan.states, *self._inner}
+            for node in order:
+                if not varying.isdisjoint(node.children):
+                    varying.add(node)
+            scans = [node for node in order if isinstance(node, Scan) and node in varying]
+            inner: list[Node] = [variable for loop in scans for variable in (loop.step, *loop.states)]
+            if inner == self._inner:
+                break
+            self._inner = inner
+        self._nodes = [node for node in order if node in varying and node.children]
+
+        start: Sequence[Node] = self._results
+        edge = traverse.postorder(start, lambda n: n.children if n in varying or isinstance(n, Expr) else ())
+        self.invariants = [node for node in edge if isinstance(node, Tensor) and node not in varying]
+
+    def at(self, step: Expr, states: Sequence[Tensor]) -> list[Tensor]:
+        """The loop at one step."""
+        done = self._start(step, states, ())
+        for node in self._nodes:
+            done[node] = _rebuilt(node, [done.get(child, child) for child in node.children], done)
+        return [done.get(result, result) for result in self._results]
+
+    def at_every_step(self) -> list[Tensor]:
+        """The loop with one more axis, the first, on every tensor in it."""
+        scan, time = self._scan, Axis("t", self._scan.length)
+        done = self._start(time, [_record(scan, k) for k in range(len(scan.states))], (scan.length,))
+
+        def timed(tensor: Any) -> Any:
+            if tensor in done:
+                return done[tensor]
+            axes = build.fresh_axes(tensor.shape)
+            return build.elementwise((time, *axes), build.load(tensor, axes))
+
+        for node in self._nodes:
+            parts: list[Any] = [done.get(child, child) for child in node.children]
+            match node:
+                case Load(tensor, _, guarded) if tensor in done:
+                    done[node] = build.load(parts[0], (time, *parts[1:]), guarded)
+                case Stage(axes, over, combiner):
+                    done[node] = Stage((time, *axes), over, combiner, parts[0])
+                case Scatter(shape, over):
+                    done[node] = Scatter((scan.length, *shape), (time, *over), (time, *parts[:-1]), parts[-1])
+                case Scanned() if not node.is_final:
+                    own, *rest = build.fresh_axes(node.shape)
+                    stacked = build.load(Scanned(parts[0], node.position), (own, time, *rest))
+                    done[node] = build.elementwise((time, own, *rest), stacked)
+                case Scan() | Call():
+                    done[node] = _rebuilt(node, [timed(child) for child in node.children], done)
+                case _:
+                    done[node] = _rebuilt(node, parts, done)
+        return [timed(result) for result in self._results]
+
+    def _start(self, step: Expr, states: Sequence[Tensor], leading: tuple[Extent, ...]) -> dict[Node, Any]:
+        done: dict[Node, Any] = {self._scan.step: step, **dict(zip(self._scan.states, states, strict=True))}
+        for variable in self._inner:
+            match variable:
+                case State(dtype, shape):
+                    done[variable] = State(dtype, (*leading, *shape))
+                case Symbol(name, bounds):
+                    done[variable] = Symbol(name, bounds)
+        return done
+
+
+def _rebuilt(node: Node, children: Sequence[Any], done: Mapping[Node, Any]) -> Node:
+    new = traverse.with_children(node, children)
+    if not isinstance(new, Scan):
+        return new
+    states = tuple(done[state] for state in new.states)
+    return Scan(done[new.step], new.length, states, new.initial, new.updated, new.emitted)
+
+
+def _record(scan: Scan, state: int) -> Tensor:
+    """What a state of a `recording_scan` held as each step began."""
+    return Scanned(scan, len(scan.emitted) + state)
+
+
+def _from_end(scan: Scan, time: Expr) -> Expr:
+    return affine.subtract(affine.add(scan.length, -1), time)
+
+
+def _row(tensor: Tensor, time: Expr, axis: int = 0) -> Tensor:
+    axes = build.fresh_axes((*tensor.shape[:axis], *tensor.shape[axis + 1 :]))
+    return build.elementwise(axes, build.load(tensor, (*axes[:axis], time, *axes[axis:])))
+
+
+def _or_zeros(tensor: Tensor | None, like: State) -> Stage:
+    if tensor is None:
+        return build.elementwise(build.fresh_axes(like.shape), build.const(0, like.dtype))
+    return build.copy_of(tensor)
