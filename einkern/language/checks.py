@@ -1,0 +1,123 @@
+"""Subscripts that must be in bounds and divisors that must not be zero: proved, refused, or checked on each run."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
+from einkern.ir import affine, build, traverse
+from einkern.ir.dtypes import INT64
+from einkern.ir.nodes import Axis, Const, Expr, Extent, Stage, Symbol, Tensor, in_order
+from einkern.language import extents
+from einkern.language.finishing import refold
+from einkern.language.sites import Site, here
+from einkern.language.value import Value
+
+PASSED = INT64.limits[0]
+_ENUMERABLE = 1 << 22  # points that take about as long to try as a kernel takes to compile
+
+
+@dataclass(frozen=True)
+class Check:
+    """A 0-d int64 that the op computes beside its results: `PASSED`, or the number that was at fault."""
+
+    tensor: Tensor
+    site: Site
+    kind: type[EinkernError]
+    explain: Callable[[int], str]
+
+    def verify(self, value: int) -> None:
+        if value != PASSED:
+            raise self.site.error(self.kind, self.explain(value))
+
+    def moved_to(self, tensor: Tensor) -> "Check":
+        return replace(self, tensor=tensor)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`holds` must be true at every point of `domain`. It waits here, as extents may be settled later."""
+
+    holds: Expr
+    witness: Expr  # the int64 to report where it is not
+    domain: frozenset[Axis]
+    site: Site
+    kind: type[EinkernError]
+    explain: Callable[[int], str]
+
+
+def require_inside(subscript: Value, size: Extent, where: str) -> None:
+    """`subscript` must lie on the axis of this `size` that `where` names."""
+    expr = build.cast(subscript.expr, INT64)
+    gathers = expr.reads
+    indices = in_order(subscript.free)
+    spelled = None if gathers else expr
+
+    def explain(found: int) -> str:
+        shown = PASSED if found == PASSED + 1 else found  # the two share a code
+        if spelled is None:
+            return f"the subscript {shown} is outside {where}, of size {size}"
+        culprit = f", with {extents.show_indices(indices)}," if indices else ""
+        return (
+            f"the subscript {repr(spelled).splitlines()[-1]}{culprit} reaches {shown}, outside {where}, "
+            f"of size {size}. Use .padded(fill)[...] to read beyond the edge, or a shorter ek.index(name, extent)"
+        )
+
+    _require(build.inside([expr], [size]), expr, subscript, BoundsError, explain)
+
+
+def require_nonzero(divisor: Expr, quotient: Value) -> None:
+    holds = build.apply("ne", divisor, build.const(0, divisor.dtype))
+    _require(holds, affine.index(0), quotient, DivisionError, lambda _: "integer division or remainder by zero")
+
+
+def require_whole_power(base: Expr, exponent: Expr, power: Value) -> None:
+    """Python would make a float of `2 ** -k`, but a type cannot wait for the run."""
+    is_unit = build.apply("eq", build.apply("abs", base), build.const(1, base.dtype))
+    holds = build.apply("le", build.const(0, exponent.dtype), exponent)
+    holds = build.apply("or", holds, is_unit) if isinstance(base, Const) else holds
+    message = "an integer to the power {} is no integer; make the base a float, as in 2.0 ** k"
+    _require(holds, build.cast(exponent, INT64), power, TraceError, message.format)
+
+
+def decide(requirements: Iterable[Requirement]) -> list[Check]:
+    """Raises for a requirement that certainly fails, and gives checks for those that only a run can decide."""
+    checks: dict[Tensor, Check] = {}
+    for requirement in requirements:
+        if any(not axis.settled or axis.extent == 0 for axis in requirement.domain):
+            continue  # nothing is read: a value with an index of unknown extent cannot reach a result
+        holds, witness = requirement.holds, requirement.witness
+        if not holds.reads:
+            holds, witness = refold([holds, witness])
+        if holds is build.TRUE:
+            continue
+        fault = build.where(holds, affine.index(PASSED), build.apply("maximum", witness, affine.index(PASSED + 1)))
+        axes = in_order(fault.axes)
+        tensor = Stage((), axes, "maximum" if axes else None, fault)
+        check = Check(tensor, requirement.site, requirement.kind, requirement.explain)
+        if (outcome := _outcome(tensor, witness)) is None:
+            checks.setdefault(tensor, check)
+        else:
+            check.verify(outcome)
+    return list(checks.values())
+
+
+def _require(holds: Expr, witness: Expr, user: Value, kind: type[EinkernError], explain: Callable[[int], str]) -> None:
+    if holds is not build.TRUE:
+        user.trace.requirements.append(Requirement(holds, witness, user.free.union(user.axes), here(), kind, explain))
+
+
+def _outcome(check: Stage, witness: Expr) -> int | None:
+    """The value of `check`, if it can be had without running the op."""
+    points = affine.product(*(axis.extent for axis in check.over))
+    if check.body.reads or not isinstance(points, int):
+        return None
+    if any(isinstance(node, Symbol) for node in traverse.subexpressions(check.body)):
+        return None
+    if witness.axes and all(isinstance(term, Axis) for term, _ in affine.terms(witness)[0]):
+        low, high = witness.bounds  # exact for a plain sum of indices, so one of them is outside
+        return max(low, PASSED + 1) if low < 0 else high
+    if points > _ENUMERABLE:
+        return None
+    from einkern.ir.interpreter import interpret
+
+    return int(interpret([check], {})[0])

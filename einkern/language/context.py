@@ -1,0 +1,81 @@
+"""The state of the trace that this thread is recording."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from einkern.errors import TraceError
+from einkern.ir.nodes import Array, Axis, Expr, Extent
+from einkern.language import limits
+from einkern.language.sites import error
+
+if TYPE_CHECKING:
+    from einkern.language.checks import Check, Requirement
+
+
+class Trace:
+    def __init__(self, parameters: int) -> None:
+        self.parameters = parameters
+        self.captured: list[tuple[Array, np.ndarray[Any, Any]]] = []
+        self.last_capture: dict[int, int] = {}  # from the id of an array to its place in `captured`
+        self.requirements: list[Requirement] = []  # not yet proved, nor made into checks
+        self.checks: list[Check] = []
+        self.assumed: list[Expr] = []  # functions of dynamic extents that the trace takes to be 0
+        self.indices: list[Axis] = []  # in the order of their making
+        self.bound: list[Axis] = []  # every index that `over=` or `ek.tensor` has bound, in order
+        self.scope: tuple[object, ...] = ()  # the scan steps being traced, outermost first
+        self.values = 0  # how many have been made
+        self._depth = 0
+        self._positional: dict[tuple[int, Extent], Axis] = {}
+
+    def axes(self, shape: Sequence[Extent]) -> tuple[Axis, ...]:
+        """The axes of any value of this shape. Values share them, so broadcasting needs no substitution."""
+        axes = []
+        for position, size in enumerate(shape, -len(shape)):
+            if (position, size) not in self._positional:
+                self._positional[position, size] = Axis(f"d{-position}", size)
+            axes.append(self._positional[position, size])
+        return tuple(axes)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Round the call of a function that an op, a transformation or a scan was given."""
+        if self._depth == limits.MAX_NESTING:
+            raise limits.too_deep("ops, transformations and scans", limits.MAX_NESTING)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+
+
+_thread = _Thread()
+
+
+def active() -> bool:
+    """Whether this thread is running the body of an op."""
+    return _thread.trace is not None
+
+
+def current() -> Trace:
+    if _thread.trace is None:
+        raise error(TraceError, "indices, symbolic values and ek functions work only inside the body of an @ek.op")
+    return _thread.trace
+
+
+@contextmanager
+def recording(trace: Trace) -> Iterator[Trace]:
+    outer, _thread.trace = _thread.trace, trace
+    try:
+        yield trace
+    finally:
+        _thread.trace = outer

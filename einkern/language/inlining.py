@@ -1,0 +1,103 @@
+"""An op called inside another op."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from einkern.autodiff import calls
+from einkern.errors import ShapeError
+from einkern.ir import build
+from einkern.ir.nodes import Axis, Stage, Tensor, in_order
+from einkern.language import tree
+from einkern.language.binding import close, free_indices, reopen
+from einkern.language.gradients import cotangent_for
+from einkern.language.operands import lift
+from einkern.language.promotion import converted, settled_type
+from einkern.language.sites import Site, here
+from einkern.language.tracing import returned, without_own_indices
+from einkern.language.value import Value
+
+
+def inline(
+    function: Callable[..., Any],
+    rule: Callable[..., Any] | None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    constants: Mapping[str, Any],
+) -> Any:
+    """`function(*args, **kwargs, **constants)` in the current trace, meaning what it would as an op of its own.
+
+    A `rule(cotangent, output, *inputs, **constants)` replaces its gradient. The inputs are `args`, then `kwargs`.
+    """
+    leaves, structure = tree.flatten((*args, *kwargs.values()))
+    inputs = [lift(leaf) for leaf in leaves]
+    sources = [calls.variable(close(value, in_order(value.free))) for value in inputs] if rule else []
+    if rule:
+        inputs = [
+            reopen(source, in_order(value.free), value) if value.element.is_float else value
+            for source, value in zip(sources, inputs, strict=True)
+        ]
+
+    arguments = tree.unflatten(structure, inputs)
+    named = dict(zip(kwargs, arguments[len(args) :], strict=True))
+    leaves, result_structure = without_own_indices(lambda: function(*arguments[: len(args)], **named, **constants))
+    results = [converted(value, settled_type(value)) for value in leaves]
+    if rule:
+        # The rule may use any input for any result, so each result has the free indices of them all.
+        free = frozenset[Axis]().union(*(value.free for value in (*inputs, *results)))
+        indices = in_order(free)
+        custom = _CustomRule(rule, constants, inputs, structure, results, result_structure, indices, here())
+        call = calls.Call(custom, tuple(sources), tuple(close(value, indices) for value in results))
+        results = [reopen(calls.Output(call, place), indices, value) for place, value in enumerate(results)]
+    return tree.unflatten(result_structure, results)
+
+
+@dataclass(eq=False)
+class _CustomRule:
+    """A user's rule, on tensors. The values give types and shapes only: a scan's gradient copies the call."""
+
+    rule: Callable[..., Any]
+    constants: Mapping[str, Any]
+    inputs: Sequence[Value]
+    structure: Any
+    results: Sequence[Value]
+    result_structure: Hashable
+    indices: tuple[Axis, ...]
+    site: Site
+
+    def __call__(
+        self, call: calls.Call, cotangents: Sequence[Tensor | None], batch: tuple[Axis, ...]
+    ) -> list[Tensor | None]:
+        added = len(call.outputs[0].shape) - len(self.indices) - self.results[0].ndim
+        steps = build.fresh_axes(call.outputs[0].shape[:added])  # of the scans that the call was taken out of
+        indices = (*steps, *free_indices(frozenset(self.indices)))
+        inputs = [reopen(t, (*steps, *in_order(v.free)), v) for t, v in zip(call.inputs, self.inputs, strict=True)]
+        outputs = [reopen(calls.Output(call, place), indices, value) for place, value in enumerate(self.results)]
+        seeds = [
+            value.like(build.const(0, value.expr.dtype)) if seed is None else reopen(seed, (*batch, *indices), value)
+            for seed, value in zip(cotangents, outputs, strict=True)
+        ]
+        nested = (tree.unflatten(self.result_structure, part) for part in (seeds, outputs))
+        gradients = self._leaves(self.rule(*nested, *tree.unflatten(self.structure, inputs), **self.constants))
+
+        def closed(gradient: Any, value: Value, like: Value) -> Tensor | None:
+            if gradient is None or not value.element.is_float:
+                return None
+            gradient = cotangent_for(value, returned(gradient), "a gradient from the op's rule")
+            if stray := in_order(gradient.free.difference(batch, indices)):
+                raise gradient.site.error(ShapeError, f"a gradient still has the free index {stray[0].name}")
+            over = tuple(axis for axis in self.indices if axis not in like.free)
+            axes = (*batch, *steps, *in_order(like.free), *gradient.axes)
+            return Stage(axes, over, "add" if over else None, gradient.expr)
+
+        return list(map(closed, gradients, inputs, self.inputs))
+
+    def _leaves(self, gradients: Any) -> list[Any]:
+        """One for each leaf of the inputs. The gradient of an only input need not be in a tuple."""
+        for candidate in (gradients, (gradients,)):
+            if (found := tree.leaves_like(self.structure, candidate, lambda part: part is None)) is not None:
+                return found
+        given, expected = tree.describe(tree.flatten(gradients)[1]), tree.describe(self.structure)
+        raise self.site.error(
+            ShapeError, f"a gradient rule returned {given}, but must return one gradient or None for each of {expected}"
+        )

@@ -1,0 +1,168 @@
+"""Compiled loops: `scan`, and `cumsum` in terms of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from einkern.autodiff import loops
+from einkern.errors import ShapeError, TraceError
+from einkern.ir import affine, build, formulas
+from einkern.ir.dtypes import FLOAT64, INT64
+from einkern.ir.nodes import Axis, Expr, Extent, Load, Scanned, State, Tensor, in_order
+from einkern.language import checks, context, extents, limits, shaping, tree
+from einkern.language.binding import element_at, free_indices, index, positional, reopen, stage, tensor
+from einkern.language.operands import lift, subscripts_of
+from einkern.language.promotion import astype, common_type, converted
+from einkern.language.reductions import widened
+from einkern.language.sites import error
+from einkern.language.tracing import without_own_indices
+from einkern.language.value import Value
+
+_SERIAL, _WIDE = 256, 32  # a longer cumsum runs in blocks, side by side, unless it has this many rows to do so with
+
+
+def scan(
+    step: Callable[[Any, Any], Any], init: Any, xs: Any = None, reverse: bool = False, *, length: Any = None
+) -> Any:
+    """A loop over axis 0 of `xs`, in which `step(carry, x)` returns `(carry, y)`. Gives `(carry, ys)`.
+
+    All of these may be nested. With `reverse` it runs from the end, and `ys[t]` still belongs to `xs[t]`.
+    """
+    trace = context.current()
+    if not callable(step):
+        raise error(TraceError, f"scan takes a function first, as in ek.scan(step, init, xs), not {step!r}")
+    if len(trace.scope) == limits.MAX_SCAN_NESTING:
+        raise limits.too_deep("scans", limits.MAX_SCAN_NESTING)
+    leaves, carry_structure = tree.flatten(init)
+    carries = [lift(leaf) for leaf in leaves]
+    leaves, xs_structure = tree.flatten(xs)
+    sequences = [lift(leaf) for leaf in leaves]
+    steps = _length(sequences, length)
+    counter = loops.counter(steps)
+
+    def in_time(position: Expr) -> Expr:
+        return affine.subtract(affine.add(steps, -1), position) if reverse else position
+
+    # A carry may gain free indices or a type from the step, which is then traced again.
+    outer_scope, requirements, earlier_checks = trace.scope, len(trace.requirements), len(trace.checks)
+    while True:
+        indices = [in_order(carry.free) for carry in carries]
+        states = [_state(carry, axes) for carry, axes in zip(carries, indices, strict=True)]
+        del trace.requirements[requirements:], trace.checks[earlier_checks:]
+        trace.scope = (*outer_scope, object())
+        try:
+            current = [reopen(*parts) for parts in zip(states, indices, carries, strict=True)]
+            rows = [_row(sequence, in_time(counter)) for sequence in sequences]
+            arguments = tree.unflatten(carry_structure, current), tree.unflatten(xs_structure, rows)
+            leaves, structure = without_own_indices(partial(step, *arguments))
+            updates, ys, ys_structure = _unpack(tree.unflatten(structure, leaves), carry_structure)
+        finally:
+            trace.scope = outer_scope
+        widened_carries = [_accommodate(carry, update) for carry, update in zip(carries, updates, strict=True)]
+        if all(new is old for new, old in zip(widened_carries, carries, strict=True)):
+            break
+        carries = widened_carries
+
+    initial: list[Tensor] = [stage(carry, axes) for carry, axes in zip(carries, indices, strict=True)]
+    updated: list[Tensor] = [
+        stage(converted(update, carry.element, carry.origin), axes)
+        for update, carry, axes in zip(updates, carries, indices, strict=True)
+    ]
+    emitted = [stage(y, free_indices(y.free)) for y in ys]
+
+    # What the steps check is carried out of the loop as the worst that any of them found.
+    inner = _take_checks(trace, requirements, earlier_checks)
+    for check in inner:
+        states.append(State(INT64, ()))
+        initial.append(build.elementwise((), affine.index(checks.PASSED)))
+        worst = build.apply("maximum", build.load(states[-1], ()), build.load(check.tensor, ()))
+        updated.append(build.elementwise((), worst))
+
+    loop = loops.recording_scan(counter, steps, states, initial, updated, emitted)
+    trace.checks += [check.moved_to(build.copy_of(Scanned(loop, n))) for n, check in enumerate(inner, len(carries))]
+    finals = [reopen(Scanned(loop, n), indices[n], carry) for n, carry in enumerate(carries)]
+    stacks = []
+    for position, y in enumerate(ys, len(states)):
+        time, *rest = positional((steps, *y.extents))
+        expr = Load(Scanned(loop, position), (in_time(time), *in_order(y.free), *rest), False)
+        stacks.append(y.like(expr, (steps, *y.extents)))
+    return tree.unflatten(carry_structure, finals), tree.unflatten(ys_structure, stacks)
+
+
+def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
+    """Running totals along `axis`, or along the flattened value. Bools and integers are summed as int64."""
+    if dtype is not None:
+        return astype(cumsum(astype(x, dtype), axis), dtype)
+    value = widened(x)
+    if axis is None:
+        value, axis = value.flatten(), 0
+    terms = shaping.moveaxis(value, axis, 0)
+    if value.element.is_float:
+        terms = converted(terms, FLOAT64)  # so that the error does not grow with the length
+    totals = _running_totals(terms, lambda total: converted(total, value.element, value.origin))
+    return shaping.moveaxis(totals, 0, axis)
+
+
+def _running_totals(terms: Value, rounded: Callable[[Value], Value] = lambda total: total) -> Value:
+    length = terms.extents[0]
+    if not isinstance(length, int) or length <= _SERIAL or formulas.typical(extents.count(terms.extents[1:])) >= _WIDE:
+        zero = terms.like(build.const(0, terms.expr.dtype), terms.extents[1:])
+        totals: Value = scan(lambda total, term: (total + term, rounded(total + term)), zero, terms)[1]
+        return totals
+    width = min(math.isqrt(length), _SERIAL)
+    within, block, place = index("within", width), index("block", -(-length // width)), index("place", length)
+    local = _running_totals(tensor((within, block), terms.padded(0)[block * width + within]))
+    before = _running_totals(local[-1]).padded(0)[place // width - 1]
+    return rounded(tensor(place, before + local[place % width, place // width]))
+
+
+def _length(sequences: Sequence[Value], length: Any) -> Extent:
+    if not all(sequence.ndim for sequence in sequences):
+        raise error(ShapeError, "scan runs over axis 0 of xs, but one of them has no positional axis")
+    lengths = [sequence.extents[0] for sequence in sequences]
+    lengths += [] if length is None else [extents.extent(length, "the length of a scan")]
+    if not (lengths and all(extents.agree(other, lengths[0]) for other in lengths)):
+        raise error(ShapeError, f"scan needs one length, from axis 0 of every xs or from length=, but got {lengths}")
+    return lengths[0]
+
+
+def _state(carry: Value, indices: Sequence[Axis]) -> State:
+    return State(carry.expr.dtype, (*map(extents.known, indices), *carry.extents))
+
+
+def _row(sequence: Value, position: Expr) -> Value:
+    expr = element_at(sequence, (position, *subscripts_of(sequence)[1:]), guarded=sequence.extents[0] == 0)
+    return sequence.like(expr, sequence.extents[1:])
+
+
+def _unpack(outcome: Any, carry_structure: Any) -> tuple[list[Value], list[Value], Any]:
+    if not isinstance(outcome, tuple | list) or len(outcome) != 2:
+        raise error(TraceError, f"the step of a scan must return (carry, y), not {outcome!r}")
+    if (updates := tree.leaves_like(carry_structure, outcome[0])) is None:
+        given, expected = tree.describe(tree.flatten(outcome[0])[1]), tree.describe(carry_structure)
+        raise error(ShapeError, f"the step of a scan returned the carry {given}, but was given {expected}")
+    return updates, *tree.flatten(outcome[1])
+
+
+def _accommodate(carry: Value, update: Value) -> Value:
+    """`carry`, or if it cannot hold `update`, the same elements with a type and free indices that can."""
+    if update.extents != carry.extents:
+        raise update.site.error(ShapeError, f"a carry must keep its shape, but a step turned {carry} into {update}")
+    element, origin = common_type([carry, update])
+    if not carry.weak and (element is not carry.element or not (update.weak or update.element is element)):
+        raise update.site.error(TraceError, f"a carry must keep its dtype, but a step turned {carry} into {update}")
+    carry = converted(carry, element, origin)
+    return carry if update.free <= carry.free else carry.like(carry.expr, free=carry.free | update.free)
+
+
+def _take_checks(trace: context.Trace, requirements: int, earlier_checks: int) -> list[checks.Check]:
+    """Removes from the trace what has been required of data since it had so many requirements and checks."""
+    recent = trace.requirements[requirements:]
+    on_data = [requirement for requirement in recent if requirement.holds.reads]
+    trace.requirements[requirements:] = [requirement for requirement in recent if not requirement.holds.reads]
+    for requirement in on_data:
+        free_indices(requirement.domain)
+    found = trace.checks[earlier_checks:] + checks.decide(on_data)
+    del trace.checks[earlier_checks:]
+    return found

@@ -1,0 +1,161 @@
+"""Reductions. Each removes the free indices in `over=` and the positional axes in `axis=`.
+
+Given neither, it removes every positional axis, as in NumPy.
+"""
+
+import builtins
+from typing import Any
+
+from einkern.autodiff import calls
+from einkern.autodiff.extremes import first_extreme
+from einkern.errors import ShapeError
+from einkern.ir import affine, build
+from einkern.ir.dtypes import INT64
+from einkern.ir.nodes import Axis, Combiner, Expr, Load, Stage, Tensor, in_order
+from einkern.language import elementwise, extents
+from einkern.language.binding import bind, positional
+from einkern.language.operands import lift
+from einkern.language.promotion import astype, converted
+from einkern.language.sites import error
+from einkern.language.value import Origin, Value
+
+
+def sum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """Bools and integers are summed as int64. With a `dtype`, the terms and the result are converted to it."""
+    if dtype is not None:
+        return astype(sum(astype(x, dtype), axis, keepdims=keepdims, over=over), dtype)
+    value = widened(x)
+    return _Reduction(value, axis, keepdims, over).of(value, "add")
+
+
+def prod(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """Bools and integers are multiplied as int64. With a `dtype`, the factors and the result are converted to it."""
+    if dtype is not None:
+        return astype(prod(astype(x, dtype), axis, keepdims=keepdims, over=over), dtype)
+    value = widened(x)
+    return _Reduction(value, axis, keepdims, over).of(value, "mul")
+
+
+def max(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """The greatest element, or NaN if any is. The gradient goes to the first of them."""
+    value = lift(x)
+    return _Reduction(value, axis, keepdims, over, needs_elements="max").of(value, "maximum")
+
+
+def min(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """The least element, or NaN if any is. The gradient goes to the first of them."""
+    value = lift(x)
+    return _Reduction(value, axis, keepdims, over, needs_elements="min").of(value, "minimum")
+
+
+def argmax(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """The row-major position of the first NaN, or else of the first greatest element."""
+    value = lift(x)
+    return _Reduction(value, axis, keepdims, over, needs_elements="argmax").position(value, "maximum")
+
+
+def argmin(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """The row-major position of the first NaN, or else of the first least element."""
+    value = lift(x)
+    return _Reduction(value, axis, keepdims, over, needs_elements="argmin").position(value, "minimum")
+
+
+def any(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    value = elementwise.truth(x)
+    return _Reduction(value, axis, keepdims, over).of(value, "maximum")
+
+
+def all(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    value = elementwise.truth(x)
+    return _Reduction(value, axis, keepdims, over).of(value, "minimum")
+
+
+def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    if dtype is not None:
+        return astype(mean(astype(x, dtype), axis, keepdims=keepdims, over=over), dtype)
+    value = elementwise.floating(x)
+    reduction = _Reduction(value, axis, keepdims, over)
+    return reduction.of(value, "add") / reduction.count
+
+
+def var(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None, ddof: Any = 0) -> Value:
+    """The sum of squared distances from the mean, over the count less `ddof`."""
+    value = elementwise.floating(x)
+    reduction = _Reduction(value, axis, keepdims, over)
+    centred = value - mean(value, axis, keepdims=True, over=over)
+    return reduction.of(centred * centred, "add") / elementwise.maximum(reduction.count - ddof, 0)
+
+
+def std(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None, ddof: Any = 0) -> Value:
+    """The square root of `var`."""
+    return elementwise.sqrt(var(x, axis, keepdims=keepdims, over=over, ddof=ddof))
+
+
+def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """`log(sum(exp(x)))`, without overflow."""
+    value = elementwise.floating(x)
+    reduction = _Reduction(value, axis, keepdims, over)
+    peak = calls.constant(reduction.stage(value.expr, "maximum"))  # any shift gives the same result
+
+    def shift(within: _Reduction) -> Value:
+        found = within.result(peak, value.expr, value)
+        return elementwise.where(elementwise.isfinite(found), found, 0)
+
+    terms = elementwise.exp(value - shift(_Reduction(value, axis, True, over)))
+    return elementwise.log(reduction.of(terms, "add")) + shift(reduction)
+
+
+def widened(operand: Any) -> Value:
+    """`operand` in the type that it is summed in."""
+    value = lift(operand)
+    return value if value.element.is_float else converted(value, INT64, value.origin)
+
+
+class _Reduction:
+    """Which axes and indices of a value go, and where those that stay end up."""
+
+    def __init__(self, value: Value, axis: Any, keepdims: bool, over: Any, needs_elements: str = "") -> None:
+        indices = () if over is None else bind(over, "over=")
+        if axis is not None:
+            gone = extents.positions(axis, value.ndim)
+        else:
+            gone = tuple(range(value.ndim)) if over is None else ()
+        self._over = (*indices, *(value.axes[position] for position in sorted(gone)))
+        self._free = value.free.difference(indices)
+
+        stay = [position for position in range(value.ndim) if keepdims or position not in gone]
+        self._shape = tuple(1 if position in gone else value.extents[position] for position in stay)
+        moves = zip(stay, positional(self._shape), strict=True)
+        self._moves: dict[Axis, Expr] = {index: index for index in in_order(self._free)}
+        self._moves |= {value.axes[position]: to for position, to in moves if position not in gone}
+
+        if needs_elements and builtins.any(axis.extent == 0 for axis in self._over):
+            what = extents.show_indices(indices) if indices else f"an empty axis of {value}"
+            raise error(ShapeError, f"{needs_elements} over {what} has no elements to choose from")
+
+    @property
+    def count(self) -> Value:
+        total = affine.index(extents.count(axis.extent for axis in self._over))
+        return Value(total, (), INT64, origin=Origin.NUMBERS)
+
+    def of(self, value: Value, combiner: Combiner) -> Value:
+        return self.result(self.stage(value.expr, combiner), value.expr, value)
+
+    def position(self, value: Value, combiner: Combiner) -> Value:
+        extreme = self.stage(value.expr, combiner)
+        found = first_extreme(extreme) if self._over else build.elementwise(extreme.axes, affine.index(0))
+        expr = build.cast(self._load(found, value.expr), INT64)
+        return Value(expr, self._shape, INT64, self._free, builtins.max(value.origin, Origin.INDICES))
+
+    def stage(self, body: Expr, combiner: Combiner) -> Stage:
+        return Stage(self._kept(body), self._over, combiner if self._over else None, body)
+
+    def result(self, tensor: Tensor, body: Expr, like: Value) -> Value:
+        """The value of `tensor`, which reduces `body`."""
+        return like.like(self._load(tensor, body), self._shape, self._free)
+
+    def _load(self, tensor: Tensor, body: Expr) -> Expr:
+        return Load(tensor, tuple(self._moves[axis] for axis in self._kept(body)), False)
+
+    def _kept(self, body: Expr) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self._moves if axis in body.axes)

@@ -1,0 +1,78 @@
+"""Runs an op's body on symbolic values, and gives the tensor IR of what it did."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from einkern.errors import ShapeError, TraceError
+from einkern.ir import build, scans
+from einkern.ir.nodes import Array, Expr, Tensor, in_order
+from einkern.language import context, extents, tree
+from einkern.language.checks import Check, decide
+from einkern.language.context import active
+from einkern.language.finishing import finish
+from einkern.language.operands import is_array, lift, whole
+from einkern.language.promotion import settled_type, stored
+from einkern.language.sites import error
+from einkern.language.value import Origin, Value
+
+__all__ = ["Check", "Parameter", "Traced", "active", "trace"]
+
+
+class Parameter(NamedTuple):
+    array: Array
+    weak: bool  # a Python number
+
+
+@dataclass(frozen=True)
+class Traced:
+    results: tuple[Tensor, ...]
+    structure: Hashable
+    captured: tuple[tuple[Array, np.ndarray[Any, Any]], ...]  # in the slots after the parameters
+    checks: tuple[Check, ...]
+    assumed: tuple[Expr, ...]  # it holds only at the dynamic extents that make these 0
+
+
+def trace(body: Callable[..., Any], parameters: Sequence[Parameter]) -> Traced:
+    """Calls `body` with one value for each parameter."""
+    with context.recording(context.Trace(len(parameters))) as state:
+        arguments = [whole(array, Origin.NUMBERS if weak else Origin.DATA) for array, weak in parameters]
+        values, structure = without_own_indices(lambda: body(*arguments))
+        results = [build.elementwise(value.axes, stored(value, settled_type(value))) for value in values]
+        checks = state.checks + decide(state.requirements)
+    # A gradient rule runs both inside the loop of a scan's gradient and outside it. Its checks count outside.
+    in_loops = scans.loop_variables(*(check.tensor for check in checks))
+    checks = [check for check in checks if not in_loops[check.tensor]]
+    finished = finish([*results, *(check.tensor for check in checks)])
+    moved = tuple(check.moved_to(tensor) for check, tensor in zip(checks, finished[len(results) :], strict=True))
+    return Traced(finished[: len(results)], structure, tuple(state.captured), moved, tuple(state.assumed))
+
+
+def returned(leaf: Any) -> Value:
+    """One thing that a traced function returned, as a value."""
+    if not (isinstance(leaf, Value | int | float) or is_array(leaf)):
+        raise error(
+            TraceError,
+            f"cannot return a {type(leaf).__name__}: results are values, numbers, None, and lists, tuples and dicts",
+        )
+    return lift(leaf)
+
+
+def without_own_indices(function: Callable[[], Any]) -> tuple[list[Value], Hashable]:
+    """The flattened results of `function`, which must bind every index that it makes."""
+    state = context.current()
+    before = len(state.indices)
+    with state.nested():
+        leaves, structure = tree.flatten(function())
+    results = [returned(leaf) for leaf in leaves]
+    for value in results:
+        if left := in_order(value.free.intersection(state.indices[before:])):
+            names = ", ".join(axis.name for axis in left) + "," * (len(left) == 1)
+            raise value.site.error(
+                ShapeError,
+                f"a result still has the free {extents.show_indices(left)}. "
+                f"Make axes with ek.tensor(({names}), value), or reduce with over=",
+            )
+    return results, structure
