@@ -1,0 +1,262 @@
+"""A group of nests that run as one kernel, and what that costs.
+
+The last nest, the root, is cut into blocks, one for each task. A task first computes just the part of every other
+member that its block needs, into scratch memory that stays in the core's cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from einkern.compiler.cpu.regions import Reach, Region, is_partition, most_blocks, reach_of, stays_within
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import ceil_div, elements, known, length, round_up, shape_of, volume
+from einkern.compiler.nests import Nest
+from einkern.ir import affine
+from einkern.ir.nodes import Axis, Expr, Extent, Load, Scan, State, Tensor
+from einkern.ir.target import Target
+
+# The schedule must not depend on the number of threads, so it is made for a few and prefers more tasks when cheap.
+_THREADS, _IMBALANCE = 4, 0.5
+_LAUNCH, _TASK = 8000.0, 60.0  # cycles to start and join the threads; to enter one nest in one task
+_NEGLIGIBLE = 0.05  # of a kernel's work
+_STREAM_START = 256  # bytes that could have been read in the time it takes to begin a new run of memory
+
+
+@dataclass(frozen=True)
+class Member:
+    nest: Nest
+    reaches: dict[Axis, Reach]
+    stored: bool  # whether its tensor outlives the task
+
+    @cached_property
+    def reads(self) -> list[tuple[Load, Region]]:
+        return [(load, self.region(load.tensor, load.subscripts)) for load in self.nest.loads()]
+
+    @cached_property
+    def written(self) -> Region:
+        return self.region(self.nest.tensor, self.nest.subscripts)
+
+    def region(self, tensor: Tensor, subscripts: tuple[Expr, ...]) -> Region:
+        return tuple(reach_of(s, self.reaches, n) for s, n in zip(subscripts, tensor.shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Group:
+    members: tuple[Member, ...]
+    blocks: tuple[int, ...] = ()
+    cycles: float = math.inf
+    scan: Scan | None = None  # whose every step each task runs, with the members as the body
+
+    @staticmethod
+    def of(root: Nest) -> Group:
+        return Group((Member(root, {axis: Reach(((n, 1),), 0, 0) for n, axis in enumerate(root.axes)}, True),))
+
+    @property
+    def root(self) -> Nest:
+        return self.members[-1].nest
+
+    @property
+    def counts(self) -> list[int]:
+        return most_blocks([axis.extent for axis in self.root.axes], self.blocks)
+
+    @cached_property
+    def reads(self) -> dict[Tensor, Region]:
+        found: dict[Tensor, Region] = {}
+        for member in self.members:
+            for load, region in member.reads:
+                earlier = found.get(load.tensor, region)
+                found[load.tensor] = tuple(map(Reach.union, earlier, region, load.tensor.shape))
+        return found
+
+    @cached_property
+    def traffic(self) -> int:
+        """Bytes of the tensors that are read or written outside scratch memory."""
+        private = {member.nest.tensor for member in self.members if not member.stored}
+        shared = {*self.reads, *(member.nest.tensor for member in self.members)} - private
+        return sum(elements(tensor) * tensor.dtype.size for tensor in shared)
+
+    def with_member(self, member: Member) -> Group:
+        return Group((member, *self.members), scan=self.scan)
+
+    def with_producer(self, nest: Nest, stored: bool) -> Group:
+        """With as much of `nest` as the members read."""
+        pairs = zip(nest.subscripts, self.reads[nest.tensor], strict=True)
+        return self.with_member(Member(nest, {axis: reach for axis, reach in pairs if isinstance(axis, Axis)}, stored))
+
+    def with_best_blocks(self, storage: Storage, target: Target) -> Group:
+        costs = _Costs(self, storage, target)
+        cycles, blocks = min(costs.search(), default=(math.inf, ()), key=lambda pair: pair[0])
+        return replace(self, blocks=costs.bounded(blocks) if cycles < math.inf else blocks, cycles=cycles)
+
+    def block_choices(self, storage: Storage, target: Target) -> list[Group]:
+        """With each of the blocks that the search considers."""
+        found = _Costs(self, storage, target).search()
+        return [replace(self, blocks=blocks, cycles=cycles) for cycles, blocks in found if cycles < math.inf]
+
+
+@dataclass(frozen=True)
+class _Traffic:
+    """One tensor's part in the memory traffic of a task."""
+
+    dims: list[tuple[Reach, int]]  # innermost first
+    itemsize: int
+    share: float  # of the region that is touched
+    total: float  # bytes in the whole tensor
+    passes: int
+
+    def measure(self, blocks: list[float]) -> tuple[float, float]:
+        """Bytes in all, and in each contiguous run."""
+        size, run = float(self.itemsize), 0.0
+        for reach, extent in self.dims:
+            part = reach.size(blocks)
+            size *= min(part, extent)
+            if part < extent and not run:
+                run = size
+        return self.share * size, run or size
+
+
+class _Costs:
+    def __init__(self, group: Group, storage: Storage, target: Target) -> None:
+        self.group, self.storage, self.target = group, storage, target
+        self.roots = [axis.extent for axis in group.root.axes]
+        self.extents = [length(axis) for axis in group.root.axes]
+        members = group.members
+        own = {member.nest.tensor: member for member in members}
+        read = [load.tensor for member in members for load, _ in member.reads]
+        self.scratch = [self._traffic(t, m.written, 1 + read.count(t)) for t, m in own.items() if not m.stored]
+        self.shared = [self._traffic(t, m.written, 2) for t, m in own.items() if m.stored]
+        self.shared += [self._traffic(t, region, 1) for t, region in group.reads.items() if t not in own]
+        self.steps = known(group.scan.length) if group.scan else 1
+        states = [t for t in own if group.scan and isinstance(t, State) and t in group.reads]
+        self.carried = [(group.reads[state], own[state].written) for state in states]
+        self.work = [(m.nest.cycles, [(m.reaches[axis], length(axis)) for axis in m.nest.axes]) for m in members]
+        self.sweeps = [
+            (
+                self._traffic(load.tensor, region, 1),
+                [(member.reaches[a], length(a), member.nest.tile.size(a)) for a in axes],
+            )
+            for member in members
+            for load, region in member.reads
+            if (axes := _axes_that_repeat(load, member.nest))
+        ]
+
+    def _traffic(self, tensor: Tensor, region: Region, passes: int) -> _Traffic:
+        shape, layout = shape_of(tensor), self.storage.layout(tensor)
+        order = layout.order[-1:] + layout.order[:-1] if layout.panel else layout.order
+        # A gather, or a read at a scan's step, may land anywhere but touches no more than it loads.
+        loaded = sum(volume(load.axes) for m in self.group.members for load, _ in m.reads if load.tensor is tensor)
+        written = sum(volume(m.nest.axes) for m in self.group.members if m.nest.tensor is tensor)
+        spanned = math.prod(min(reach.size(self.extents), n) for reach, n in zip(region, shape, strict=True))
+        itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
+        dims = [(region[dim], shape[dim]) for dim in reversed(order)]
+        return _Traffic(dims, itemsize, share, share * itemsize * elements(tensor), passes)
+
+    def search(self) -> Iterator[tuple[float, tuple[int, ...]]]:
+        """Halves the blocks along one axis after another, always the cheapest way, until that clearly loses."""
+        granules, blocks = self._granules(), tuple(map(affine.greatest, self.roots))
+        if granules is None:
+            return
+        best = cycles = self.cycles(blocks)
+        yield cycles, blocks
+        while best > _LAUNCH and cycles <= 1.1 * best and cycles < math.inf:
+            halved = [
+                (*blocks[:n], smaller, *blocks[n + 1 :])
+                for n, granule in enumerate(granules)
+                if (smaller := _halve(self.roots[n], blocks[n], granule)) < blocks[n]
+            ]
+            options = [(self.cycles(option), option) for option in halved]
+            yield from options
+            cycles, blocks = min(options, default=(math.inf, blocks))
+            best = min(best, cycles)
+
+    def bounded(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
+        """A dynamic axis that fits one task at its typical extent gets more tasks when it is longer."""
+        for n, granule in enumerate(self._granules() or () if self.roots != self.extents else ()):
+            option = (*blocks[:n], min(round_up(self.extents[n], granule), blocks[n]), *blocks[n + 1 :])
+            if option != blocks and self.cycles(option) < math.inf:
+                blocks = option
+        return blocks
+
+    def _granules(self) -> list[int] | None:
+        """What each block must be a multiple of, so that whole tiles fit it; None if panels would be cut."""
+        root = self.group.root
+        granules = [affine.greatest(axis.extent) if axis in (root.colliding or ()) else 1 for axis in root.axes]
+        total = sum(cycles for cycles, _ in self.work)
+        for member in self.group.members:
+            nest = member.nest
+            panels = any(
+                self.storage.layout(t).panel for t in (nest.tensor, *(load.tensor for load, _ in member.reads))
+            )
+            needs_rows = nest is root or not nest.reduction or nest.reuses
+            matters = nest.cycles * nest.tile.lanes > _NEGLIGIBLE * total  # if its vectors were nearly empty
+            for axis, reach in member.reaches.items():
+                size, is_vector = nest.tile.size(axis), axis is nest.tile.vector
+                if panels and is_vector and (reach.low % size or any(step < 0 for _, step in reach.steps)):
+                    return None
+                for n, step in reach.steps:
+                    if (panels and is_vector) or (abs(step) == 1 and matters and (is_vector or needs_rows)):
+                        granules[n] = math.lcm(granules[n], size // math.gcd(size, step))
+        return granules
+
+    def cycles(self, blocks: tuple[int, ...]) -> float:
+        members, target = self.group.members, self.target
+        for member in members[:-1]:
+            if member.stored and not is_partition(member.written, member.nest.tensor.shape, self.roots, blocks):
+                return math.inf
+        most = most_blocks(self.roots, blocks)
+        if not all(stays_within(read, written, most) for read, written in self.carried):
+            return math.inf  # a task would need another's part of the state
+        blocks = tuple(map(min, blocks, self.extents))
+        counts = [ceil_div(extent, block) for extent, block in zip(self.extents, blocks, strict=True)]
+        average = [extent / count for extent, count in zip(self.extents, counts, strict=True)]
+        tasks = math.prod(counts)
+
+        each = _TASK * len(members)
+        for cycles, dims in self.work:
+            each += cycles * math.prod([min(reach.size(average) / extent, 1) for reach, extent in dims])
+        sizes = [traffic.measure(average)[0] for traffic in self.scratch]
+        resident = sum(sizes)
+        each += _per_byte(resident, target) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
+        near = _per_byte(target.l2_bytes, target) if tasks > 1 else 0.0  # another core may have had it last
+        for traffic in self.shared:
+            size, run = traffic.measure(average)
+            first = min(size, traffic.total / tasks)
+            cost = _per_byte(traffic.total + resident, target)
+            each += traffic.passes * (first * max(cost, near) + (size - first) * cost) * (1 + _STREAM_START / run)
+        for traffic, dims_repeating in self.sweeps:
+            size = traffic.measure(average)[0]
+            if size <= target.l2_bytes / 2:
+                continue
+            sweeps = math.prod([max(min(r.size(average), n) / tile, 1) for r, n, tile in dims_repeating])
+            each += (sweeps - 1) * size * (_per_byte(size, target) - _per_byte(target.l2_bytes / 2, target)) / 2
+        each *= self.steps
+        if tasks == 1:
+            return each
+        largest = math.prod([block / mean for block, mean in zip(blocks, average, strict=True)])
+        return _LAUNCH + each * (tasks / _THREADS + _IMBALANCE * largest * (1.5 if tasks < _THREADS else 1))
+
+
+def _axes_that_repeat(load: Load, nest: Nest) -> list[Axis]:
+    """The loops each of whose steps goes through the whole region of `load` again."""
+    inner = max((n for n, axis in enumerate(nest.axes) if axis in load.axes), default=0)
+    return [axis for axis in nest.axes[:inner] if axis not in load.axes] if nest.reduction else []
+
+
+def _halve(extent: Extent, block: int, granule: int) -> int:
+    size = known(extent)
+    return min(ceil_div(ceil_div(size, granule), 2 * ceil_div(size, block)) * granule, affine.greatest(extent))
+
+
+def _per_byte(footprint: float, target: Target) -> float:
+    """Cycles to move a byte to or from data of this size, which decides the cache that it is likely to be in."""
+    l1, l2 = target.l1_bytes, target.l2_bytes
+    x0, y0 = l1 / 2, 0.0
+    for x1, y1 in ((2 * l1, 1 / 64), (l2 / 2, 1 / 48), (2 * l2, 1 / 12), (64 * l2, 1 / 6), (2.0**70, 2.0)):
+        if x0 < footprint <= x1:
+            return y0 + (y1 - y0) * math.log(footprint / x0) / math.log(x1 / x0)
+        x0, y0 = x1, y1
+    return y0 if footprint > x0 else 0.0

@@ -1,0 +1,139 @@
+"""Chooses the tile, the loop order and the layout of each nest, and packs its operands."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from einkern.compiler.cpu.edges import stopping_early
+from einkern.compiler.cpu.tiling import choose_tile, takes_panel
+from einkern.compiler.layouts import Layout
+from einkern.compiler.measures import elements, has_reuse, instructions, known, length, volume
+from einkern.compiler.nests import Nest, Tile
+from einkern.compiler.operands import Form, Operand, find_operands
+from einkern.compiler.passes.axes import Distinct, Reshaped, merge_axes
+from einkern.compiler.sequencing import Sequencer
+from einkern.ir import affine, build, traverse
+from einkern.ir.nodes import Axis, Expr, Extent, Load, Program, Scan, Stage, Tensor
+from einkern.ir.target import Target
+
+_WORTH_TRANSPOSING = 8  # elements that a step reads
+_LONGEST_EPILOGUE = 16  # instructions; a tile repeats them for each accumulator
+
+
+class Planner(Sequencer):
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__(program)
+        self.target = target
+        self.packs: dict[tuple[Stage, bool, int], Stage] = {}
+        self.transposed: dict[Tensor, Stage] = {}
+        self.standard_axes: dict[tuple[int, Extent], Axis] = {}
+
+    def is_worth_finishing(self, stage: Stage, inner: Stage) -> bool:
+        varying = [node for node in traverse.subexpressions(stage.body) if 2 * volume(node.axes) > elements(stage)]
+        is_light = sum(map(instructions, varying)) <= _LONGEST_EPILOGUE
+        return is_light or not has_reuse(inner.body, inner.axes + inner.over)
+
+    def add(self, nest: Nest, scope: Scan | None, fixed: Tile | None = None) -> None:
+        """Tiles `nest`, and appends it after the nests that pack its operands."""
+        storage, nest = self.storage, stopping_early(nest)
+        if scope:
+            nest = nest.replacing({load: self._step_first(load, scope) for load in nest.loads()})
+        if not nest.movable and not storage.is_settled(nest.tensor):
+            storage.layouts[nest.tensor] = storage.layout(nest.tensor)
+        operands = [self._operands(nest, nest.value, nest.axes)]
+        if nest.reduction:
+            operands.append(self._operands(nest, nest.reduction.body, nest.axes + nest.over))
+        cycles, tile, packed = choose_tile(nest, operands, storage, self.target, fixed)
+        nest = replace(nest, tile=tile, cycles=cycles)
+        if not storage.is_settled(nest.tensor):
+            order = sorted(range(len(nest.axes)), key=lambda dim: nest.axes[dim] is tile.vector)
+            storage.layouts[nest.tensor] = Layout(tuple(order))
+        nest = self._order_loops(nest)
+
+        super().add(nest.replacing({operand.value: self._pack(operand, nest) for operand in packed}), scope)
+
+    def _step_first(self, load: Load, scan: Scan) -> Expr:
+        """A step that takes one element from each line of a large tensor reads a transposed copy, made beforehand."""
+        tensor = load.tensor
+        order = self.storage.layout(tensor).order
+        if not order or self.scopes.of(tensor) is scan or elements(tensor) * tensor.dtype.size < self.target.l1_bytes:
+            return load
+        last = load.subscripts[order[-1]]
+        if last.axes or scan.step not in dict(affine.terms(last)[0]) or volume(load.axes) < _WORTH_TRANSPOSING:
+            return load
+        if 2 * volume(load.axes) * known(scan.length) < elements(tensor):
+            return load
+        if tensor not in self.transposed:
+            copy = self.transposed[tensor] = Distinct.like(build.copy_of(tensor))
+            self.storage.layouts[copy] = Layout((order[-1], *order[:-1]))
+            self.add(Nest(copy, copy.axes, copy.axes, copy.body, role="pack"), self.scopes.of(tensor))
+        return build.load(self.transposed[tensor], load.subscripts, load.guarded)
+
+    def _operands(self, nest: Nest, root: Expr, axes: tuple[Axis, ...]) -> list[Operand]:
+        constants: set[Expr] = set()
+        if not self.storage.is_frozen(nest.tensor):
+            largest = max((elements(load.tensor) for load in traverse.loads(root)), default=0)
+            constants = {node for node in self.constants(root) if node.reads and volume(node.axes) <= largest}
+        operands = find_operands(root, axes, constants)
+        return [operand for operand in operands if nest.role != "pack" or operand.value is not root]
+
+    def _pack(self, operand: Operand, reader: Nest) -> Expr:
+        """Adds a nest that stores `operand` in the order in which `reader` goes through it; returns its load."""
+        tile, loops = reader.tile, reader.axes + reader.over
+
+        def depth(form: Form) -> tuple[bool, int]:
+            return tile.vector in dict(form), min(loops.index(axis) for axis, _ in form)
+
+        def neighbours(stage: Stage, outer: Axis, inner: Axis) -> bool:
+            # Only the two innermost dimensions bear on vectors. Merging others would blur the regions of tasks.
+            is_short = length(inner) < 2 * tile.lanes
+            return ((outer, inner) == stage.axes[-3:-1] and is_short) or (
+                (outer, inner) == stage.axes[-2:] and not panel
+            )
+
+        stage, subscripts = operand.as_stage(sorted(operand.basis, key=depth), tile.vector)
+        panel = tile.size(tile.vector) if tile.vector and takes_panel(operand, reader, tile) else 0
+        shaped = merge_axes(Reshaped(stage, stage, {axis: axis for axis in stage.axes}, None), neighbours)
+        stage, is_ordered = shaped.stage, tile.vector in operand.value.axes
+        key = (self._spelling(stage), is_ordered, panel)
+        if key not in self.packs:
+            stage = self.packs[key] = Distinct.like(stage)
+            if self.is_constant(stage):
+                self.storage.frozen.add(stage)
+            if is_ordered:
+                self.storage.layouts[stage] = Layout(tuple(range(len(stage.axes))), panel)
+            fixed = Tile({stage.axes[-1]: panel}, stage.axes[-1], tile.lanes) if panel else None
+            self.add(Nest(stage, stage.axes, stage.axes, stage.body, role="pack"), self.scopes.of(stage), fixed)
+        load = shaped.load(subscripts)
+        assert isinstance(load, Load)
+        return build.load(self.packs[key], load.subscripts)
+
+    def _spelling(self, stage: Stage) -> Stage:
+        """The same stage for any two that differ only in which axes they use."""
+        axes = [self.standard_axes.setdefault((n, a.extent), Axis("", a.extent)) for n, a in enumerate(stage.axes)]
+        return build.elementwise(axes, traverse.substitute(stage.body, dict(zip(stage.axes, axes, strict=True))))
+
+    def _order_loops(self, nest: Nest) -> Nest:
+        """Puts innermost the axes along which the busiest accesses move least."""
+        storage, tile = self.storage, nest.tile
+        accesses = [(load.tensor, load.subscripts, load.axes, 2.0) for load in nest.loads()]
+        accesses.append((nest.tensor, nest.subscripts, frozenset(nest.axes), 1.0))
+        distance: dict[Axis, float] = defaultdict(float)
+        for tensor, subscripts, axes, weight in accesses:
+            offset = storage.offset(tensor, subscripts)
+            weight *= math.prod([length(axis) if axis in nest.over else tile.size(axis) for axis in axes])
+            for axis in axes:
+                stride = affine.coefficient(offset, axis)
+                if stride is None:
+                    stride = self._rough_stride(tensor, subscripts, axis)
+                if not (axis in nest.over and storage.is_frozen(tensor) and tile.vector in axes):  # to be repacked
+                    distance[axis] += weight * math.log2(1 + abs(stride) * tile.size(axis))
+
+        outer = tuple(sorted(nest.axes, key=lambda axis: (axis is tile.vector and not nest.reuses, -distance[axis])))
+        over = tuple(sorted(nest.over, key=lambda axis: (axis is tile.vector, -distance[axis])))
+        return replace(nest, axes=outer, reduction=nest.reduction and replace(nest.reduction, over=over))
+
+    def _rough_stride(self, tensor: Tensor, subscripts: tuple[Expr, ...], axis: Axis) -> int:
+        order = self.storage.layout(tensor).order
+        outermost = next((n for n, dim in enumerate(order) if axis in subscripts[dim].axes), len(order))
+        return math.prod(known(tensor.shape[dim]) for dim in order[outermost + 1 :])

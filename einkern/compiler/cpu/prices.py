@@ -1,0 +1,171 @@
+"""The cycles that one step of a nest takes, from which axes each value depends on and the strides of each access."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from einkern.compiler.cpu.edges import in_the_middle
+from einkern.compiler.cpu.vectors import MOST_WINDOWS, SHORTEST_TRANSPOSE
+from einkern.compiler.layouts import ALIASING_STRIDE, Storage
+from einkern.compiler.measures import instructions, length, round_up
+from einkern.compiler.nests import Nest, Tile
+from einkern.compiler.operands import Operand
+from einkern.ir import affine, traverse
+from einkern.ir.nodes import Apply, Axis, Expr, Load
+from einkern.ir.target import Target
+
+# Cycles, on a core that issues two vector instructions and two loads in each.
+INSTRUCTION, STORE, LATENCY, _GUARD = 0.5, 1.0, 4.0, 2.0
+_LOAD, VECTOR, _SHIFTED = 0.5, 1.0, 1.5  # a scalar; a vector, which may come from L2; one that straddles two lines
+_TRANSPOSE, _GATHER, _SCATTER = 5.0, 4.0, 6.0  # for a vector; for a lane; for a lane
+_CONFLICT, _CONFLICTING_ROWS = 2.0, 64  # for a read that goes down more than so many rows in the same cache sets
+_WIDEST_PATTERN = 8  # vectors in a tile whose lanes follow a pattern
+
+
+@dataclass
+class Work:
+    """Cycles for one instance of each value, summed by the axes that the values depend on."""
+
+    compute: dict[frozenset[Axis], float] = field(default_factory=lambda: defaultdict(float))
+    memory: dict[frozenset[Axis], float] = field(default_factory=lambda: defaultdict(float))
+    # Accesses that are not contiguous across lanes, but are along another axis: (axes, that axis, cycles).
+    crossed: list[tuple[frozenset[Axis], Axis, float]] = field(default_factory=list)
+    aliasing: set[Axis] = field(default_factory=set)
+    distant: set[Expr] = field(default_factory=set)  # unrolling these takes vectors from far apart
+    conflicts: int = 0  # reads that step through so few cache sets that no other tile finds their lines again
+    period: int = 1  # a tile this wide sees the same pattern of lanes every time
+
+    def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0) -> float:
+        def total(costs: dict[frozenset[Axis], float]) -> float:
+            return sum([cost * repeats(axes) for axes, cost in costs.items()])
+
+        def repeats(axes: frozenset[Axis]) -> float:
+            return math.prod([count for axis, count in instances.items() if axis in axes])
+
+        compute, memory = total(self.compute), total(self.memory)
+        for axes, along, cost in self.crossed:
+            rows = instances.get(along, 1)
+            compute += repeats(axes) * (_TRANSPOSE * (1 + lanes / rows) / 2 if rows >= SHORTEST_TRANSPOSE else cost)
+        if any(instances.get(axis, 1) > 8 for axis in self.aliasing):
+            memory *= 2
+        return max(compute, memory, floor) + 0.1 * (compute + memory) + 0.3 + _CONFLICT * self.conflicts
+
+    def alone(self, lanes: int) -> float:
+        """The cycles of one instance, in a nest that is free to transpose."""
+        rows: dict[Axis, float] = {along: min(length(along), lanes) for _, along, _ in self.crossed}
+        return self.cycles(rows, lanes) / math.prod(rows.values())
+
+
+class Prices:
+    """Prices the values of `nest` with its lanes along `vector`."""
+
+    def __init__(self, nest: Nest, storage: Storage, target: Target, vector: Axis | None, fixed: Tile | None) -> None:
+        self.nest, self.storage, self.target, self.vector, self.fixed = nest, storage, target, vector, fixed
+        self.lanes, self.reuses = fixed.lanes if fixed else _lanes(nest, vector, target), nest.reuses
+
+    def of(self, roots: Sequence[Expr], packed: Mapping[Expr, Operand]) -> Work:
+        """Computing `roots`, of which the parts in `packed` are only read."""
+        work, total = Work(), self.nest.reduction and self.nest.reduction.total
+        for node in traverse.postorder(roots, lambda node: () if node in packed else node.operands):
+            if node in packed:
+                rows = [len(form) for form in packed[node].basis if self.vector in dict(form)]
+                work.memory[node.axes] += _LOAD if not rows else VECTOR if rows == [1] else _SHIFTED
+            elif isinstance(node, Load) and node is not total:
+                self._access(work, node.axes, self.storage.offset(node.tensor, node.subscripts), node.dtype.size)
+                work.compute[node.axes] += _GUARD * node.guarded
+            elif isinstance(node, Apply):
+                work.compute[node.axes] += INSTRUCTION * instructions(node)
+        return work
+
+    def add_store(self, work: Work) -> None:
+        nest, axes = self.nest, frozenset(self.nest.axes)
+        work.memory[axes] += STORE
+        if self.storage.is_settled(nest.tensor):
+            offset = self.storage.offset(nest.tensor, nest.subscripts)
+            if self.vector in axes and self.vector and not self.fixed and affine.coefficient(offset, self.vector) != 1:
+                self._across(work, axes, offset, _SCATTER)
+        elif nest.reduction and self.vector in axes and self.vector not in self._natural_axes():
+            work.compute[axes] += _TRANSPOSE  # its readers will probably have to turn it
+
+    def _natural_axes(self) -> list[Axis]:
+        """The axes along which something read is contiguous, or else the last."""
+        long = [axis for axis in self.nest.axes if length(axis) >= SHORTEST_TRANSPOSE]
+        loads = self.nest.loads()
+        offsets = [
+            self.storage.offset(load.tensor, load.subscripts)
+            for load in loads
+            if not load.axes.isdisjoint(self.nest.over)
+        ]
+        return [axis for axis in long if any(affine.coefficient(at, axis) == 1 for at in offsets)] or long[-1:]
+
+    def add_combining(self, work: Work, finish: Work, packed: Container[Expr]) -> None:
+        assert self.nest.reduction
+        body, combiner = self.nest.reduction.body, self.nest.reduction.combiner
+        everything = frozenset(self.nest.axes + self.nest.over)
+        fuses = combiner == "add" and isinstance(body, Apply) and body.op == "mul" and self.target.has_fma
+        if fuses and body not in packed:
+            work.compute[body.axes] -= INSTRUCTION
+        work.compute[everything] += INSTRUCTION * (1 if combiner in ("add", "mul") else 2)
+        finish.compute[everything] += INSTRUCTION
+        if self.vector in self.nest.over:
+            finish.compute[frozenset(self.nest.axes)] += 3 * INSTRUCTION * math.log2(self.lanes)
+
+    def _access(self, work: Work, axes: frozenset[Axis], offset: Expr, itemsize: int) -> None:
+        if self.vector and not self.nest.reduction and affine.coefficient(offset, self.vector) is None:
+            offset = in_the_middle(offset, self.vector)
+        strides = {term: factor for term, factor in affine.terms(offset)[0] if isinstance(term, Axis)}
+        aliasing = [axis for axis, stride in strides.items() if stride * itemsize % ALIASING_STRIDE == 0]
+        work.aliasing.update(aliasing)
+        vector = self.vector
+        stride = affine.coefficient(offset, vector) if vector else 0
+        if self.reuses and any(axis in self.nest.over and length(axis) > _CONFLICTING_ROWS for axis in aliasing):
+            work.conflicts += 1
+        if vector is None or stride == 0:
+            work.memory[axes] += _LOAD
+        elif stride == 1:
+            shifted = any(factor % self.lanes for axis, factor in strides.items() if axis is not vector)
+            work.memory[axes] += _SHIFTED if shifted else VECTOR
+        elif stride is not None and abs(stride) * min(length(vector), self.lanes) <= MOST_WINDOWS * self.lanes:
+            work.memory[axes] += _SHIFTED * min(abs(stride), MOST_WINDOWS)
+            work.compute[axes] += INSTRUCTION * min(abs(stride), MOST_WINDOWS)
+        elif stride is None and (period := _period(offset, vector, self.lanes)):
+            work.period = math.lcm(work.period, period)
+            work.memory[axes] += 3 * _LOAD
+            work.compute[axes] += 2 * INSTRUCTION
+        else:
+            work.memory[axes] += _LOAD
+            self._across(work, axes, offset, _GATHER)
+
+    def _across(self, work: Work, axes: frozenset[Axis], offset: Expr, each: float) -> None:
+        assert self.vector
+        cost = each * min(self.lanes, length(self.vector))
+        along = [term for term, _ in affine.terms(offset)[0] if isinstance(term, Axis)]
+        along = [axis for axis in along if affine.coefficient(offset, axis) == 1 and axis is not self.vector]
+        if along:
+            work.crossed.append((axes, max(along, key=length), cost))
+        else:
+            work.compute[axes] += cost
+
+
+def _period(offset: Expr, vector: Axis, lanes: int) -> int:
+    """A width of tile at which each lane's distance from the first is known when compiling, or 0 if none is."""
+    period, whole = lanes, round_up(length(vector), lanes)
+    for term, _ in affine.terms(offset)[0]:
+        if vector in term.axes and term is not vector:
+            if term.reads or term.axes != {vector}:
+                return 0
+            division = affine.as_division(term)
+            repeats = division and affine.coefficient(division[1], vector) is not None
+            period = math.lcm(period, division[2] if division and repeats else whole)
+    return min(period, whole) if min(period, whole) <= _WIDEST_PATTERN * lanes else 0
+
+
+def _lanes(nest: Nest, vector: Axis | None, target: Target) -> int:
+    if vector is None:
+        return 1
+    root = nest.reduction.body if nest.reduction else nest.value
+    varying = [node for node in traverse.subexpressions(root) if vector in node.axes and (node.reads or node is root)]
+    floats = [node.dtype.size for node in varying if node.dtype.is_float]
+    widest = max([4, *(floats or [node.dtype.size for node in varying])])
+    return min(target.vector_bytes // widest, 1 << (length(vector) - 1).bit_length())

@@ -1,0 +1,99 @@
+"""Tensors too large for the caches: fetching their lines ahead, and writing them without reading them first."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from einkern.compiler.cpu.groups import Group, Member
+from einkern.compiler.cpu.regions import Region
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import ceil_div, elements, known, length, volume
+from einkern.compiler.nests import Nest
+from einkern.ir import affine, traverse
+from einkern.ir.dtypes import BOOL
+from einkern.ir.loops import ALIGNMENT, STREAMING_BYTES, Block, Buffer, Fetch, Prefetch, Write
+from einkern.ir.nodes import Expr, Tensor
+from einkern.ir.target import Target
+
+_AHEAD = 12 << 10  # bytes
+_LONG_RUN = 4 << 10  # bytes, beside which a ragged end costs nothing
+_HIDES_MEMORY = 32  # steps of a tile that outlast a cache miss
+
+Leads = Mapping[Buffer, int]  # how many elements ahead of each access to ask for
+
+
+def find_streams(member: Member, group: Group, storage: Storage, target: Target, streaming: bool) -> dict[Tensor, int]:
+    """The large tensors that `member` is the first of its task to go through, each with its lead."""
+    if member.nest.reuses:
+        return {}
+    earlier = group.members[: group.members.index(member)]
+    near = {tensor for other in earlier for tensor in (other.nest.tensor, *(load.tensor for load, _ in other.reads))}
+    touched = [(load.tensor, region) for load, region in member.reads]
+    if member.stored and not streaming:
+        touched.append((member.nest.tensor, member.written))
+    return {
+        tensor: _lead(tensor, region, group, storage)
+        for tensor, region in touched
+        if tensor not in near and elements(tensor) * tensor.dtype.size >= 2 * target.l2_bytes
+    }
+
+
+def bypasses_cache(member: Member, group: Group, storage: Storage, target: Target) -> bool:
+    """Whether `member` writes whole lines, one after another, in a kernel too large to leave them in any cache."""
+    nest, tile = member.nest, member.nest.tile
+    if not (target.is_x86 and member.stored and nest.movable) or nest.reduction or nest.tensor in group.reads:
+        return False
+    if 4 * group.traffic < 3 * target.l3_bytes or tile.vector is None or tile.vector is not nest.axes[-1]:
+        return False
+    size, offset = nest.tensor.dtype.size, storage.offset(nest.tensor, nest.subscripts)
+    rows = math.prod(tile.sizes.values()) // tile.size(tile.vector)
+    run = min(member.reaches[tile.vector].size(group.blocks), length(tile.vector))
+    is_whole = run * size >= _LONG_RUN or (run * size >= 2 * ALIGNMENT and run % tile.lanes == 0)
+    row_start = affine.subtract(offset, tile.vector)
+    return rows <= 2 and is_whole and tile.vector not in row_start.axes and _is_aligned(row_start, size)
+
+
+def can_stream(write: Write) -> bool:
+    size = write.buffer.dtype.size
+    is_plain = write.mask is None and write.offset.lanes == 1 and write.buffer.dtype is not BOOL
+    return is_plain and write.value.lanes * size % STREAMING_BYTES == 0 and _is_aligned(write.offset, size)
+
+
+def _is_aligned(offset: Expr, itemsize: int) -> bool:
+    return affine.common_factor(offset) * itemsize % STREAMING_BYTES == 0
+
+
+def _lead(tensor: Tensor, region: Region, group: Group, storage: Storage) -> int:
+    """Further along a long run of memory; or, where runs are short, the same place in a later run."""
+    ahead, run, stride, is_cut = _AHEAD // tensor.dtype.size, 1, 1, False
+    for dim in reversed(storage.layout(tensor).order):
+        whole = known(tensor.shape[dim])
+        part = min(int(region[dim].size(group.blocks)), whole)
+        if is_cut and part > 1 and run < ahead:
+            return stride * min(ceil_div(ahead // 4, run), part // 2)
+        run, stride, is_cut = run * (1 if is_cut else part), stride * whole, is_cut or part < whole
+    return ahead
+
+
+def ahead_of(values: Iterable[Expr], writes: Iterable[Write], leads: Leads) -> Block:
+    """One request for each line of a stream that `values` read or `writes` write."""
+    if not leads:
+        return ()
+    accesses = [(n.buffer, n.offset, n.lanes) for n in traverse.subexpressions(*values) if isinstance(n, Fetch)]
+    accesses += [(write.buffer, write.offset, write.value.lanes) for write in writes]
+    lines: dict[object, tuple[Buffer, Expr]] = {}
+    for buffer, offset, lanes in accesses:
+        if buffer in leads and offset.lanes == 1 < lanes:
+            terms, start = affine.terms(offset)
+            lines[buffer, terms, start * buffer.dtype.size // ALIGNMENT] = buffer, affine.add(offset, leads[buffer])
+    return (Prefetch(tuple(lines.values())),) if lines else ()
+
+
+def before_reducing(nest: Nest, writes: Iterable[Write], target: Target) -> Block:
+    """A long reduction gives the lines that it will write time to arrive, where a burst of stores would wait."""
+    if volume(nest.over) < _HIDES_MEMORY or 4 * elements(nest.tensor) * nest.tensor.dtype.size < target.l2_bytes:
+        return ()
+    rows = [
+        write for write in writes if write.buffer.space != "scratch" and write.offset.lanes == 1 < write.value.lanes
+    ]
+    ends = [(write.buffer, affine.add(write.offset, end)) for write in rows for end in (0, write.value.lanes - 1)]
+    return (Prefetch(tuple(ends)),) if ends else ()

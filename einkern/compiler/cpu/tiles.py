@@ -1,0 +1,209 @@
+"""The statements of one register tile: accumulate over the reduction, finish, store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from einkern.compiler.cpu import shuffles
+from einkern.compiler.cpu.phases import evaluate_in_phases
+from einkern.compiler.cpu.spans import repeat, tails
+from einkern.compiler.cpu.streams import Leads, ahead_of, before_reducing, can_stream
+from einkern.compiler.cpu.vectors import Locate, Vectoriser
+from einkern.compiler.elementary import expand
+from einkern.compiler.measures import ceil_div, is_static, length, total_instructions, volume
+from einkern.compiler.nests import Nest, Reduction
+from einkern.ir import affine, build, traverse
+from einkern.ir.dtypes import FLOAT32
+from einkern.ir.loops import Assign, Block, Register, Statement, Store, When
+from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, identity_of
+from einkern.ir.target import Target
+
+# How many terms a float32 accumulator takes before it is added to another and starts again. Where operands are
+# reused, every register holds an accumulator and the others live in memory, so that happens less often.
+_LONGEST_SUM, _LONGEST_CONTRACTION = 64, 256
+_UNROLLED_INSTRUCTIONS = 160
+_SMALL_WINDOW = 9  # a reduction this short is always unrolled, so that its tests on indices fold
+
+Values = dict[Axis, Expr]
+
+
+@dataclass(frozen=True)
+class _Level:
+    """One loop of a reduction: `axis` moves by `stride` for `count` steps, or until it gets to `stop`."""
+
+    axis: Axis
+    stride: int
+    count: int
+    stop: Extent
+    is_outermost: bool = True  # of those for this axis, and so runs until it gets there, whatever `count` is
+    restarts: bool = False  # each step sums into fresh accumulators
+
+
+class TileWriter:
+    def __init__(self, nest: Nest, locate: Locate, target: Target, leads: Leads, streaming: bool) -> None:
+        self.nest, self.locate, self.target, self.leads, self.streaming = nest, locate, target, leads, streaming
+        self.value = self._expand(nest.value)
+        self.subscripts = [self._expand(subscript) for subscript in nest.subscripts]
+        if nest.reduction:
+            body = nest.reduction.body
+            is_product = isinstance(body, Apply) and body.op == "mul" and body.dtype.is_float
+            fuses = is_product and nest.reduction.combiner == "add"
+            self.terms = [self._expand(term) for term in (body.operands if fuses else (body,))]
+
+    def write(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
+        """The tile that covers `sizes[axis]` values of each axis from `starts[axis]` on, but only `active` lanes."""
+        nest, tile = self.nest, self.nest.tile
+        local = {axis: Axis(axis.name, size) for axis, size in sizes.items() if size > 1 or axis is tile.vector}
+        values = {axis: affine.add(start, local.get(axis, 0)) for axis, start in starts.items()}
+        rows = tuple(local[axis] for axis in nest.axes if axis in local and axis is not tile.vector)
+        lane = local.get(tile.vector) if tile.vector else None
+        vectors = Vectoriser(rows, lane, tile.lanes if lane else 1, self.locate, self.target, active)
+
+        statements: Block = ()
+        value = traverse.substitute(self.value, values)
+        subscripts = [traverse.substitute(subscript, values) for subscript in self.subscripts]
+        guard = build.TRUE
+        if nest.reduction:
+            statements, totals = _Accumulation(self, nest.reduction, vectors).run(values)
+            vectors.define(traverse.substitute(nest.reduction.total, values), totals)
+        elif nest.colliding is not None:
+            guard = build.inside(subscripts, nest.tensor.shape)
+            value = build.apply("add", build.load(nest.tensor, subscripts, True), value)
+
+        def store(value: Expr) -> Block:
+            """Where the whole tile takes one branch, as in a concatenation, the other is not computed."""
+            match value:
+                case Apply("where", (test, one, other)) if not nest.reduction and vectors.is_uniform(test):
+                    return When(test, store(one)), When(build.apply("not", test), store(other))
+            results = evaluate_in_phases(value, vectors, tile.period) if tile.period else vectors.evaluate(value)
+            writes = vectors.writes(nest.tensor, subscripts, guard, results)
+            ahead = ahead_of([write.value for write in writes], writes, self.leads)
+            last = Store(tuple(writes), self.streaming and all(map(can_stream, writes)))
+            return (*before_reducing(nest, writes, self.target), *statements, *ahead, last)
+
+        return store(value)
+
+    def _expand(self, root: Expr) -> Expr:
+        """Divisions of indices stay as they are, since most cancel within a tile."""
+
+        def rule(node: Expr, _: Expr) -> Expr | None:
+            if not isinstance(node, Apply) or affine.as_division(node):
+                return None
+            return expand(node.op, node.args, node.dtype, self.target)
+
+        return traverse.transform(root, rule)
+
+
+class _Accumulation:
+    def __init__(self, writer: TileWriter, reduction: Reduction, finish: Vectoriser) -> None:
+        self.terms, self.reduction, self.finish, self.nest = writer.terms, reduction, finish, writer.nest
+        tile, self.leads = writer.nest.tile, writer.leads
+        self.across = tile.vector if tile.vector in reduction.over else None  # lanes along the reduction
+        self.copies = ceil_div(tile.size(self.across), tile.lanes) if self.across else 1
+        self.count = len(finish.points) * self.copies
+        self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
+
+    def run(self, values: Values) -> tuple[Block, list[Expr]]:
+        start, registers = self._fresh()
+        self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in self.reduction.stops.items()})
+        starts = {**values, **dict.fromkeys(self.reduction.over, affine.index(0))}
+        statements = (start, *self._loops(self._levels(), starts, registers))
+        if not self.across:
+            return statements, list(registers)
+        groups = (registers[n : n + self.copies] for n in range(0, self.count, self.copies))
+        return statements, [shuffles.fold(reduce(self._combine, group), self._combine) for group in groups]
+
+    def _combine(self, left: Expr, right: Expr) -> Expr:
+        return Apply(self.reduction.combiner, (left, right), left.dtype)
+
+    def _fresh(self) -> tuple[Statement, list[Expr]]:
+        dtype = self.reduction.body.dtype
+        registers = [Register(dtype, self.nest.tile.lanes) for _ in range(self.count)]
+        identity = build.const(identity_of(self.reduction.combiner, dtype), dtype)
+        return Assign(tuple((register, identity) for register in registers)), list(registers)
+
+    def _levels(self) -> list[_Level]:
+        """The loops, outermost first, cut so that no float32 accumulator takes too many terms."""
+        reduction, tile = self.reduction, self.nest.tile
+        limit = _LONGEST_CONTRACTION if self.nest.reuses else _LONGEST_SUM
+        is_short = self.nest.reuses and is_static(*reduction.over) and volume(reduction.over) <= 3 * limit
+        blocked = reduction.combiner == "add" and reduction.body.dtype is FLOAT32 and not is_short
+        levels, chain = [], 1
+        for axis in reversed(reduction.over):
+            size = tile.size(axis)
+            count = length(axis) // size if is_static(axis) else max(length(axis) // size, 2 * limit)
+            level = _Level(axis, size, count, affine.multiply(affine.floordiv(self.extents[axis], size), size))
+            while blocked and chain * level.count > 3 * limit // 2:
+                if 4 * chain < limit:
+                    pieces = ceil_div(level.count, limit // chain)
+                    inner = replace(level, count=ceil_div(level.count, pieces), is_outermost=False)
+                    levels.append(inner)
+                    level = replace(level, stride=level.stride * inner.count, count=ceil_div(level.count, inner.count))
+                level, chain, limit = replace(level, restarts=True), 1, _LONGEST_SUM
+            levels.append(level)
+            chain *= max(level.count, 1)
+        return levels[::-1]
+
+    def _loops(self, levels: list[_Level], values: Values, registers: list[Expr]) -> Block:
+        if not levels:
+            return self._step(values, registers, self.nest.tile.size(self.across) if self.across else 0)
+        level, inner = levels[0], levels[1:]
+        axis, base = level.axis, values[level.axis]
+
+        def body(step: Expr) -> Block:
+            moved = {**values, axis: affine.combine([(base, 1), (step, level.stride)])}
+            if not level.restarts:
+                return self._loops(inner, moved, registers)
+            start, partial = self._fresh()
+            total = _assign(registers, list(map(self._combine, registers, partial)))
+            return (start, *self._loops(inner, moved, partial), total)
+
+        remaining = affine.floordiv(affine.add(affine.subtract(level.stop, base), level.stride - 1), level.stride)
+        stop = remaining if level.is_outermost else build.apply("minimum", affine.index(level.count), remaining)
+        statements = repeat(axis.name, stop, body, unroll=self._unrolls(levels))
+        if axis is not self.across or not level.is_outermost:
+            return statements
+
+        def piece(at: Extent, width: int, active: Expr | None) -> Block:
+            return self._step({**values, axis: affine.index(at)}, registers, width, active)
+
+        tile, extent = self.nest.tile, self.extents[axis]
+        lengths = [extent.bounds[0]] if isinstance(extent, Const) else None
+        return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
+
+    def _unrolls(self, levels: list[_Level]) -> bool:
+        steps = 1
+        for level in levels:
+            steps *= level.count + (level.axis is self.across)
+        each = self.count * (1 + sum(map(total_instructions, self.terms)))
+        is_short = steps * each <= _UNROLLED_INSTRUCTIONS or (is_window(self.nest) and each <= _UNROLLED_INSTRUCTIONS)
+        return is_short and 2 * self.count <= self.finish.target.registers
+
+    def _step(self, values: Values, registers: list[Expr], width: int, active: Expr | None = None) -> Block:
+        finish, lane = self.finish, self.finish.lane
+        if self.across:
+            lane = Axis(self.across.name, width)
+            values = {**values, self.across: affine.add(values[self.across], lane)}
+        vectors = Vectoriser(
+            finish.rows, lane, self.nest.tile.lanes, finish.locate, finish.target, active or finish.limit
+        )
+        terms = [traverse.substitute(term, values) for term in self.terms]
+        per_row = len(vectors.points) // len(finish.points) if self.across else 1
+        targets, updates = [], []
+        for n, (point, *factors) in enumerate(zip(vectors.points, *map(vectors.evaluate, terms), strict=True)):
+            register = registers[n // per_row * self.copies + n % per_row]
+            fused = len(factors) == 2
+            update = Apply("fma", (*factors, register), register.dtype) if fused else self._combine(register, *factors)
+            targets.append(register)
+            updates.append(build.where(vectors.active(point), update, register) if self.across else update)
+        order = vectors.streaming_order(traverse.loads(*terms))
+        return (*ahead_of(updates, (), self.leads), _assign([targets[n] for n in order], [updates[n] for n in order]))
+
+
+def is_window(nest: Nest) -> bool:
+    return volume(nest.over) <= _SMALL_WINDOW and not nest.reuses
+
+
+def _assign(registers: list[Expr], values: list[Expr]) -> Assign:
+    return Assign(tuple((r, value) for r, value in zip(registers, values, strict=True) if isinstance(r, Register)))

@@ -1,0 +1,261 @@
+"""Chooses the register tile of a nest, and the operands to pack for it, by a model of the cycles they take."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from einkern.compiler.cpu.edges import in_the_middle
+from einkern.compiler.cpu.phases import find_periods, phases_of
+from einkern.compiler.cpu.prices import INSTRUCTION, LATENCY, STORE, VECTOR, Prices, Work
+from einkern.compiler.cpu.tiles import is_window
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import ceil_div, elements, is_static, length, round_up, volume
+from einkern.compiler.nests import Nest, Tile
+from einkern.compiler.operands import Operand, span
+from einkern.ir import affine, traverse
+from einkern.ir.nodes import Axis, Expr
+from einkern.ir.target import Target
+
+_LONG_COLUMN = 32
+_NARROW = 8  # elements in a strip of columns so narrow that going down it takes twice as long
+_NEST = 100.0
+_PLAIN_STEP, _REDUCING_STEP, _WINDOW_STEP = 256, 192, 48  # the most instructions, once a tile is unrolled
+_PANEL_REUSE = 24  # reads of each element that repay copying an operand only for locality
+
+
+class Choice(NamedTuple):
+    cycles: float
+    tile: Tile
+    packed: list[Operand]
+
+
+def choose_tile(
+    nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None = None
+) -> Choice:
+    """`operands` are those of the value, then those of the reduction. `fixed` dictates the vector's part."""
+    models = _models(nest, operands, storage, target, fixed)
+    return min((model.choice(min(model.tiles(), key=model.cycles)) for model in models), key=lambda one: one.cycles)
+
+
+def tile_choices(
+    nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None = None
+) -> list[Choice]:
+    """All that `choose_tile` chooses from."""
+    return [model.choice(sizes) for model in _models(nest, operands, storage, target, fixed) for sizes in model.tiles()]
+
+
+def _models(
+    nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None
+) -> list["_Model"]:
+    axes = [axis for axis in (*reversed(nest.axes), *reversed(nest.over)) if axis not in nest.serial]
+    vectors = [fixed.vector] if fixed else [*axes, None]
+    prices = {vector: Prices(nest, storage, target, vector, fixed) for vector in vectors}
+    models = [_Model(prices[vector], operands) for vector in vectors]
+    if not fixed and (periods := find_periods(nest)):
+        longest = [axis for axis in axes if is_static(axis) and length(axis) > periods.get(axis, 1)][:2]
+        models += [_PhasedModel(prices[vector], operands, periods) for vector in longest]
+    return models
+
+
+class _Model:
+    """The cost of a nest whose lanes lie along one given axis."""
+
+    def __init__(self, prices: Prices, operands: Sequence[Sequence[Operand]]) -> None:
+        self.prices, self.operands, nest = prices, operands, prices.nest
+        self.nest, self.storage, self.target = nest, prices.storage, prices.target
+        self.vector, self.lanes, self.fixed = prices.vector, prices.lanes, prices.fixed
+        self.sweeps = self.vector in nest.axes and _reads_columns(nest)
+        self.packed: list[Operand] = []
+        self.packing = 0.0
+        self.finish = self._part(nest.value, operands[0], nest.axes)
+        self.prices.add_store(self.finish)
+        self.step = self._part(nest.reduction.body, operands[1], nest.axes + nest.over) if nest.reduction else None
+        if self.step:
+            self.prices.add_combining(self.step, self.finish, {operand.value for operand in self.packed})
+
+    def tiles(self) -> Iterator[dict[Axis, int]]:
+        if self.vector is None:
+            return iter([{}])
+        return self._reduction_tiles(self.vector) if self.step else self._plain_tiles(self.vector)
+
+    def choice(self, sizes: dict[Axis, int]) -> Choice:
+        tile = Tile(sizes, self.vector, self.lanes)
+        local = [operand for operand in self.operands[-1] if self.step and self._wants_panel(operand, tile)]
+        return Choice((self.cycles(sizes) + self.packing) * self._dispersal(), tile, self.packed + local)
+
+    def cycles(self, sizes: dict[Axis, int]) -> float:
+        nest, instances, steps = self.nest, {}, {}
+        for axis in nest.axes + nest.over:
+            unit = self.lanes if axis is self.vector else 1
+            steps[axis] = ceil_div(length(axis), sizes.get(axis, 1))
+            if axis in sizes:
+                instances[axis] = ceil_div(length(axis), unit) / steps[axis]
+        tiles = math.prod([steps[axis] for axis in nest.axes])
+        cycles = self.finish.cycles(instances, self.lanes)
+        if self.step:
+            cycles += 8 + math.prod([steps[a] for a in nest.over]) * self.step.cycles(instances, self.lanes, LATENCY)
+        ragged = sum(length(axis) > size and length(axis) % size > 0 for axis, size in sizes.items())
+        distant = len(self.step.distant & sizes.keys()) if self.step else 0
+        if self.sweeps and self.vector:
+            cycles *= 1 + _NARROW / sizes[self.vector] * (sizes[self.vector] < length(self.vector))
+        # A dynamic axis may well be several times shorter than is typical.
+        cycles *= math.prod(1 + 8 * size / length(axis) for axis, size in sizes.items() if not is_static(axis))
+        return _NEST + tiles * cycles * (
+            1 + 0.01 * ragged + 0.005 * len(sizes) + (0.5 if self.sweeps else 0.06) * distant
+        )
+
+    def _dispersal(self) -> float:
+        """Lanes along a batch axis tie distant parts of every operand into one task, which then fits no cache."""
+        loads = [load for load in self.nest.loads() if not load.axes.isdisjoint(self.nest.over)]
+        if self.vector is None or not loads or any(self.vector not in load.axes for load in loads):
+            return 1
+        offsets = (self.storage.offset(load.tensor, load.subscripts) for load in loads)
+        stride = max(abs(affine.coefficient(offset, self.vector) or 1) for offset in offsets)
+        return 1 + 0.05 * max(math.log2(stride) - 6, 0)
+
+    def _widths(self, vector: Axis, counts: Sequence[int]) -> list[int]:
+        if self.fixed:
+            return [self.fixed.size(vector)]
+        period = math.lcm(self.finish.period, self.step.period if self.step else 1)
+        unit = math.lcm(self.lanes, period)
+        whole = round_up(length(vector), self.lanes)
+        return list(dict.fromkeys(min(round_up(count * self.lanes, unit), whole) for count in counts))
+
+    def _plain_tiles(self, vector: Axis) -> Iterator[dict[Axis, int]]:
+        each = sum(self.finish.compute.values()) / INSTRUCTION + 4 * len(self.finish.crossed) * self.lanes
+        most = 4 if 4 * each <= _PLAIN_STEP else 2 if 2 * each <= _PLAIN_STEP else 1
+        yield from ({vector: width} for width in self._widths(vector, [most]))
+        for _, along, _ in self.finish.crossed:
+            if along not in self.nest.serial:
+                yield from ({vector: w, along: min(length(along), self.lanes)} for w in self._widths(vector, [1]))
+
+    def _reduction_tiles(self, vector: Axis) -> Iterator[dict[Axis, int]]:
+        assert self.step
+        reads = [axes for axes in self.step.memory if axes]
+        each = sum(self.step.compute.values()) / INSTRUCTION
+        spare = self.target.registers - (1 if each <= 1 and self.target.has_fma else 2 if each <= 4 else 6)
+        # An axis that only selects among terms adds accumulators, but hardly any instructions.
+        selectors = [a for a in self.nest.axes if length(a) <= 4 and not any(a in axes for axes in reads)]
+        most = max(min(spare, int(_REDUCING_STEP / each) * volume(selectors)), 1)
+        if is_window(self.nest):
+            most = max(min(self.target.registers // 2, int(_WINDOW_STEP / each)), 4)
+        others = [axis for axis in reversed(self.nest.axes) if axis is not vector and axis not in self.nest.serial]
+        reusing = [axis for axis in others if any(axis not in axes for axes in reads)]
+        crossing = [along for _, along, _ in self.step.crossed + self.finish.crossed if along in others]
+        rows = list(dict.fromkeys(reusing + crossing + others[:1]))
+
+        def fits(counts: dict[Axis, int]) -> bool:
+            held = [math.prod([n for axis, n in counts.items() if axis in axes]) for axes in reads]
+            accumulators = math.prod(counts.values())
+            return accumulators + sum(n for n in sorted(held)[:-1] if n < accumulators) <= spare
+
+        def extend(counts: dict[Axis, int], rest: list[Axis]) -> Iterator[dict[Axis, int]]:
+            yield counts
+            for n, axis in enumerate(rest if len(counts) < 4 else ()):
+                limit = min(length(axis), most // math.prod(counts.values()), 16 if axis in reusing + crossing else 4)
+                while limit > 1 and not fits({**counts, axis: limit}):
+                    limit -= 1
+                even = ceil_div(length(axis), ceil_div(length(axis), max(limit, 1)))
+                divisor = max((d for d in range(1, limit + 1) if length(axis) % d == 0), default=1)
+                for count in dict.fromkeys([even, divisor, min(divisor, 4) if length(axis) % 4 == 0 else 1]):
+                    if count > 1:
+                        yield from extend({**counts, axis: count}, rest[n + 1 :])
+
+        for width in self._widths(
+            vector, [n for n in (8, 6, 4, 3, 2, 1) if n <= most and (n < 6 or not reusing or self.sweeps)]
+        ):
+            for counts in extend({vector: width // self.lanes}, rows):
+                yield {**counts, vector: width}
+
+    def _part(self, root: Expr, operands: Sequence[Operand], axes: tuple[Axis, ...]) -> Work:
+        """The work of `root` at each point, having packed the operands that repay it."""
+        packed = {operand.value: operand for operand in operands if self._consider_packing(operand, axes)}
+        work = self.prices.of([root], packed)
+        for load in traverse.loads(root):
+            if self.vector in load.axes:
+                terms = affine.terms(self.storage.offset(load.tensor, load.subscripts))[0]
+                work.distant.update(term for term, stride in terms if abs(stride) > 1024 and term is not self.vector)
+        return work
+
+    def _consider_packing(self, operand: Operand, axes: tuple[Axis, ...]) -> bool:
+        direct = self.prices.of([operand.value], {})
+        if not (direct.crossed or direct.conflicts or any(direct.compute.values())):
+            return False
+        varies = self.vector in operand.value.axes
+        row = next((span(form) for form in operand.basis if self.vector in dict(form)), self.lanes)
+        vectors = operand.footprint / row * ceil_div(row, self.lanes)
+        uses = volume(axes) / (min(self.lanes, length(self.vector)) if self.vector in axes else 1)
+        if axes != self.nest.axes or not varies:
+            uses /= min(volume(axis for axis in axes if axis not in operand.value.axes), 6 if varies else 3)
+        if sum(self.vector in dict(form) for form in operand.basis) > 1:  # a diagonal of the packed stage
+            return False
+        saved = uses * (direct.cycles({}, self.lanes) - Work(memory={frozenset(): VECTOR}).cycles({}, self.lanes))
+        cost = 0.0 if self._is_constant(operand) else _NEST + vectors * (direct.alone(self.lanes) + STORE / 2)
+        if saved <= cost:
+            return False
+        self.packed.append(operand)
+        self.packing += cost
+        return True
+
+    def _is_constant(self, operand: Operand) -> bool:
+        loads = traverse.loads(operand.value)
+        frozen = bool(loads) and all(self.storage.is_frozen(load.tensor) for load in loads)
+        return frozen and not self.storage.is_frozen(self.nest.tensor)
+
+    def _wants_panel(self, operand: Operand, tile: Tile) -> bool:
+        if operand in self.packed or not takes_panel(operand, self.nest, tile):
+            return False
+        reuse = volume(self.nest.axes + self.nest.over) // operand.footprint
+        return reuse >= _PANEL_REUSE or self._is_constant(operand)
+
+
+class _PhasedModel(_Model):
+    """The cost of an elementwise nest that computes each phase of `periods` apart."""
+
+    def __init__(self, prices: Prices, operands: Sequence[Sequence[Operand]], periods: dict[Axis, int]) -> None:
+        assert prices.vector
+        self.periods = {**periods, prices.vector: periods.get(prices.vector, 1)}
+        super().__init__(prices, operands)
+
+    def tiles(self) -> Iterator[dict[Axis, int]]:
+        assert self.vector
+        yield {**self.periods, self.vector: self.periods[self.vector] * self.lanes}
+
+    def choice(self, sizes: dict[Axis, int]) -> Choice:
+        assert self.vector
+        choice = super().choice(sizes)
+        return choice._replace(tile=replace(choice.tile, period=self.periods[self.vector]))
+
+    def _part(self, root: Expr, operands: Sequence[Operand], axes: tuple[Axis, ...]) -> Work:
+        assert self.vector
+        whole = [o for o in operands if self.periods[self.vector] == 1 and self.vector in o.value.axes]
+        chosen = [operand for operand in whole if self._consider_packing(operand, axes)]
+        packed = {value: operand for operand in chosen for value in self._phases(operand.value)}
+        work = self.prices.of(list(self._phases(root)), packed)
+        for costs in (work.compute, work.memory):
+            for used in costs:
+                costs[used] /= math.prod(self.periods.get(axis, 1) for axis in used)
+        work.compute[frozenset(axes)] += 2 * INSTRUCTION * (self.periods[self.vector] - 1)
+        return work
+
+    def _phases(self, root: Expr) -> Iterator[Expr]:
+        for phases in phases_of(self.periods):
+            value = root
+            for axis, phase in phases.items():
+                value = in_the_middle(value, axis, self.periods[axis], phase)
+            yield value
+
+
+def takes_panel(operand: Operand, nest: Nest, tile: Tile) -> bool:
+    """Whether each tile of a reduction reads a strip of `operand` that no other along the vector axis does."""
+    vector = tile.vector
+    if not nest.reduction or vector is None or vector not in nest.axes or operand.value.axes.isdisjoint(nest.over):
+        return False
+    return tile.count(vector) > 1 and [form for form in operand.basis if vector in dict(form)] == [((vector, 1),)]
+
+
+def _reads_columns(nest: Nest) -> bool:
+    """Whether a long reduction reads something only once, so that no other tile has brought its lines near."""
+    points = volume(nest.axes + nest.over)
+    return volume(nest.over) >= _LONG_COLUMN and any(2 * elements(load.tensor) > points for load in nest.loads())

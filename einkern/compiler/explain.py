@@ -1,0 +1,42 @@
+"""Says in words what a nest computes."""
+
+from einkern.compiler.measures import total_instructions, volume
+from einkern.compiler.nests import Nest
+from einkern.ir import traverse
+from einkern.ir.nodes import Apply, Axis, Expr, Tensor
+
+_COMBINERS = {"add": "sum", "mul": "product", "maximum": "maximum", "minimum": "minimum"}
+
+
+def summary(nest: Nest, names: dict[Tensor, str]) -> str:
+    sources = ", ".join(dict.fromkeys(names[load.tensor] for load in nest.loads())) or "indices"
+    if nest.reduction:
+        what = f"{_COMBINERS[nest.reduction.combiner]} over {list_axes(nest.over)} of {_operators(nest.reduction.body)}"
+        if total_instructions(nest.value):
+            what += f", then {_operators(nest.value)} on the accumulators"
+    else:
+        what = f"{nest.role}: {_operators(nest.value)}" if nest.role else _operators(nest.value)
+    return f"{names[nest.tensor]}{list(nest.tensor.shape)} = {what}; reads {sources}"
+
+
+def flops(nest: Nest) -> int:
+    """Floating-point operators applied, counting one for any function, and none in packing."""
+
+    def count(root: Expr) -> int:
+        nodes = [node for node in traverse.subexpressions(root) if isinstance(node, Apply) and node.dtype.is_float]
+        return sum(volume(node.axes) for node in nodes if node.op not in ("keep", "cast", "where"))
+
+    total = 0 if nest.role == "pack" else count(nest.value)
+    if nest.reduction and nest.reduction.body.dtype.is_float:
+        total += count(nest.reduction.body) + volume(nest.axes + nest.over)
+    return total
+
+
+def list_axes(axes: tuple[Axis, ...]) -> str:
+    return "(" + ", ".join(f"{axis.name}:{axis.extent}" for axis in axes) + ")"
+
+
+def _operators(root: Expr) -> str:
+    nodes = traverse.subexpressions(root)
+    ops = dict.fromkeys(node.op for node in nodes if isinstance(node, Apply) and node.reads and node.op != "keep")
+    return "/".join(ops) or "copy"

@@ -1,0 +1,96 @@
+"""The running totals of a reduction: within a thread, then across a team of threads in a fixed order."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from einkern.compiler.gpu.emitter import Emitter, at
+from einkern.compiler.measures import ceil_div, known, length
+from einkern.compiler.nests import Nest, Reduction
+from einkern.ir import affine, build, traverse
+from einkern.ir.dtypes import FLOAT32
+from einkern.ir.gpu import WARP, Barrier, Exchange
+from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, identity_of
+
+
+class Accumulators:
+    """One for each value of `local`. Over `steps` steps, each takes `terms` terms a step.
+
+    A float32 sum is added to another and starts again after about `longest` terms, so that its error stays small.
+    """
+
+    def __init__(
+        self, code: Emitter, reduction: Reduction, local: Sequence[Axis], steps: Extent, terms: int, longest: int = 64
+    ) -> None:
+        self.code, self.combiner, self.local = code, reduction.combiner, local
+        dtype = reduction.body.dtype
+        self.identity = build.const(identity_of(reduction.combiner, dtype), dtype)
+        self.total = self.partial = self._fresh("total")
+        self.period = max(longest // terms, math.isqrt(known(steps)), 1)
+        if self.combiner == "add" and dtype is FLOAT32 and affine.greatest(steps) > 2 * self.period:
+            self.partial = self._fresh("partial")
+
+    def take(self, term: Expr, across: Sequence[Axis] = ()) -> None:
+        """Adds in `term` for each value of the unrolled axes `across`."""
+        update = self._combine(self.partial, term)
+        if self.combiner == "add" and term.dtype.is_float and isinstance(term, Apply) and term.op == "mul":
+            update = Apply("fma", (*term.args, self.partial), term.dtype)
+        self.code.assign(self.partial, update, (*across, *self.local))
+
+    def end_step(self, step: Expr) -> None:
+        if self.partial is not self.total:
+            with self.code.when(build.apply("eq", affine.mod(step, self.period), affine.index(self.period - 1))):
+                self._add_partial()
+                self.code.assign(self.partial, self.identity, self.local)
+
+    def finish(self, team: int = 1, apart: int = 1) -> Load:
+        """The totals over teams of `team` threads that lie `apart` in the block. Every member gets the same bits."""
+        code, total = self.code, self.total
+        if self.partial is not total:
+            self._add_partial()
+        distance = apart
+        while distance < min(team * apart, WARP):
+            with code.unrolled(*self.local):
+                code.assign(total, self._combine(total, Exchange(code.lower(total), distance)))
+            distance *= 2
+        if distance < team * apart:
+            self._combine_warps(Axis("part", team * apart // distance), distance, apart)
+        return total
+
+    def _combine_warps(self, part: Axis, span: int, apart: int) -> None:
+        """Each run of `span` threads already agrees on `apart` totals, which are one `part` of their teams'."""
+        code, total = self.code, self.total
+        shape = [*map(length, self.local), ceil_div(length(code.thread), span), apart]
+        parts = code.array("parts", total.dtype, shape, "shared")
+        run, place = affine.floordiv(code.thread, span), affine.mod(code.thread, apart)
+        with code.when(build.apply("lt", affine.mod(code.thread, span), affine.index(apart))):
+            code.assign(parts[(*self.local, run, place)], total, self.local)
+        code.add(Barrier())
+        first = affine.multiply(affine.floordiv(run, length(part)), length(part))
+        code.assign(total, self.identity, self.local)
+        with code.loop(part):
+            code.assign(total, self._combine(total, parts[(*self.local, affine.add(first, part), place)]), self.local)
+
+    def _fresh(self, name: str) -> Load:
+        registers = self.code.registers(name, self.identity.dtype, self.local)
+        self.code.assign(registers, self.identity, self.local)
+        return registers
+
+    def _add_partial(self) -> None:
+        self.code.assign(self.total, self._combine(self.total, self.partial), self.local)
+
+    def _combine(self, left: Expr, right: Expr) -> Expr:
+        return Apply(self.combiner, (left, right), left.dtype)
+
+
+def target_of(nest: Nest) -> Load:
+    return Load(nest.tensor, nest.subscripts, False)
+
+
+def finished(nest: Nest, total: Expr | None, values: Mapping[Axis, Expr]) -> Expr:
+    """What `nest` stores at `values`, given the outcome of its reduction."""
+    value = traverse.replace(nest.value, {nest.reduction.total: total}) if nest.reduction and total else nest.value
+    return traverse.substitute(value, values)
+
+
+def store(code: Emitter, nest: Nest, total: Expr | None, values: Mapping[Axis, Expr], local: Sequence[Axis]) -> None:
+    code.assign(at(target_of(nest), values), finished(nest, total, values), local)

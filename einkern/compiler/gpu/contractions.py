@@ -1,0 +1,115 @@
+"""Sees a reduction as a matrix product: rows and columns are the output axes that only one side reads.
+
+Each of rows, columns, batch and the reduction is any set of axes, and the operands are any expressions, so a
+convolution, its gradients and a max-plus product all have this form.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einkern.compiler.measures import volume
+from einkern.compiler.nests import Nest
+from einkern.ir import build, traverse
+from einkern.ir.dtypes import FLOAT32
+from einkern.ir.nodes import Apply, Axis, Const, Expr, Load
+
+SHORTEST_SIDE = 16
+_SHORTEST_REDUCTION = 8
+_MOST_OPERANDS, _MOST_FIXED = 4, 2
+
+
+@dataclass(frozen=True)
+class Side:
+    axes: tuple[Axis, ...]
+    operands: tuple[Expr, ...]  # the largest parts of the body that vary along the reduction but not the other side
+
+
+@dataclass(frozen=True)
+class Contraction:
+    nest: Nest
+    body: Expr
+    batch: tuple[Axis, ...]
+    rows: Side
+    columns: Side  # of the two, the one whose outputs lie closer together
+    fixed: tuple[Expr, ...]  # the parts that vary from output to output only
+
+    @property
+    def is_sum_of_products(self) -> bool:
+        """Of one operand from each side, so that zeros in both add nothing."""
+        assert self.nest.reduction
+        factors = {*self.rows.operands, *self.columns.operands}
+        is_product = isinstance(self.body, Apply) and self.body.op == "mul" and set(self.body.args) == factors
+        return is_product and self.nest.reduction.combiner == "add"
+
+    def half_operands(self) -> tuple[Expr, Expr] | None:
+        """Its two factors in one half type, if that holds them exactly."""
+        if not self.is_sum_of_products or self.body.dtype is not FLOAT32:
+            return None
+        left, right = _as_half(self.rows.operands[0]), _as_half(self.columns.operands[0])
+        return (left, right) if left and right and left.dtype is right.dtype else None
+
+
+def as_contraction(nest: Nest) -> Contraction | None:
+    if nest.reduction is None or volume(nest.over) < _SHORTEST_REDUCTION:
+        return None
+    loads = [load for load in traverse.loads(nest.reduction.body) if not load.axes.isdisjoint(nest.over)]
+    alike: dict[frozenset[Load], list[Axis]] = defaultdict(list)
+    for axis in nest.axes:
+        alike[frozenset(load for load in loads if axis in load.axes)].append(axis)
+    pairs = [
+        (tuple(alike[first]), tuple(alike[second]))
+        for first, second in itertools.combinations(alike, 2)
+        if first and second and first.isdisjoint(second)
+    ]
+    best = max(pairs, key=lambda pair: min(map(volume, pair)), default=None)
+    if best is None or min(map(volume, best)) < SHORTEST_SIDE:
+        return None
+    rows, columns = sorted(best, key=lambda axes: nest.axes.index(axes[-1]))
+    return _take_apart(nest, nest.reduction.body, rows, columns)
+
+
+def _take_apart(nest: Nest, body: Expr, rows: tuple[Axis, ...], columns: tuple[Axis, ...]) -> Contraction | None:
+    left: list[Expr] = []
+    right: list[Expr] = []
+    fixed: list[Expr] = []
+
+    def look_inside(node: Expr) -> Sequence[Expr]:
+        if node.axes.isdisjoint(nest.over):
+            fixed.extend([] if node.axes.isdisjoint(nest.axes) else [node])
+        elif node.axes.isdisjoint(columns):
+            left.append(node)
+        elif node.axes.isdisjoint(rows):
+            right.append(node)
+        else:
+            return node.operands
+        return ()
+
+    traverse.postorder([body], look_inside)
+    if len(left) + len(right) > _MOST_OPERANDS or len(fixed) > _MOST_FIXED:
+        return None
+    batch = tuple(axis for axis in nest.axes if axis not in rows + columns)
+    return Contraction(nest, body, batch, Side(rows, tuple(left)), Side(columns, tuple(right)), tuple(fixed))
+
+
+def _as_half(value: Expr) -> Expr | None:
+    """Looks through the casts, and the zeros of padding, that a half value was widened under."""
+    pending, halves = [value], set()
+    while pending:
+        match pending.pop():
+            case Apply("cast", (source,)) if source.dtype.is_half:
+                halves.add(source.dtype)
+            case Apply("where", (_, chosen, otherwise)):
+                pending += [chosen, otherwise]
+            case Apply("keep", (source,)):
+                pending.append(source)
+            case Const(0):
+                pass
+            case _:
+                return None
+    if len(halves) != 1:
+        return None
+    return value.args[0] if isinstance(value, Apply) and value.op == "cast" else build.cast(value, halves.pop())

@@ -1,0 +1,79 @@
+"""Chooses a kind of kernel for each nest, and lets sweeps join earlier ones where no other kernel is in the way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from einkern.compiler.gpu.memory import Memory
+from einkern.compiler.gpu.sweeps import Sweep, can_sweep
+from einkern.compiler.nests import Nest, Recurrence
+from einkern.ir.nodes import Scan, Tensor
+
+_NEIGHBOURS = 8  # how many of the kernels before it a nest considers
+
+
+@dataclass(frozen=True, eq=False)
+class Cycle:
+    """The kernels of a scan's loop, which the host launches once for each step."""
+
+    scan: Scan
+    body: list[Item]
+
+
+Group: TypeAlias = Sweep | Nest  # what one kernel computes
+Item: TypeAlias = Group | Cycle
+
+
+def members_of(group: Group) -> tuple[Nest, ...]:
+    return group.members if isinstance(group, Sweep) else (group,)
+
+
+def groups_of(items: list[Item]) -> list[Group]:
+    return [group for item in items for group in (groups_of(item.body) if isinstance(item, Cycle) else [item])]
+
+
+def reads_of(group: Group) -> list[Tensor]:
+    return list(dict.fromkeys(load.tensor for nest in members_of(group) for load in nest.loads()))
+
+
+def writes_of(group: Group) -> list[Tensor]:
+    return [nest.tensor for nest in members_of(group)]
+
+
+def fuse(nests: list[Nest | Recurrence], memory: Memory) -> list[Item]:
+    items: list[Item] = []
+    for nest in nests:
+        if isinstance(nest, Recurrence):
+            items.append(_loop(nest.scan, fuse(nest.body, memory)))
+        elif not can_sweep(nest, memory):
+            items.append(nest)
+        elif not _join(items, nest, memory):
+            items.append(Sweep((nest,)))
+    return items
+
+
+def _loop(scan: Scan, body: list[Item]) -> Item:
+    """In a lone sweep each thread reads only the states that it wrote, so it can take all the steps by itself."""
+    match body:
+        case [Sweep(scan=None) as sweep]:
+            return replace(sweep, scan=scan)
+    return Cycle(scan, body)
+
+
+def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:
+    """Prefers the earliest kernel that it may join, which is the one that makes what it reads."""
+    candidates = []
+    for position in reversed(range(max(len(items) - _NEIGHBOURS, 0), len(items))):
+        item = items[position]
+        if isinstance(item, Cycle):
+            break
+        if isinstance(item, Sweep) and not item.scan:
+            candidates.append((position, item))
+        if nest.tensor in (*reads_of(item), *writes_of(item)) or not set(reads_of(nest)).isdisjoint(writes_of(item)):
+            break
+    for position, sweep in reversed(candidates):
+        if joined := sweep.join(nest, memory):
+            items[position] = joined
+            return True
+    return False

@@ -1,0 +1,52 @@
+"""Splits a long reduction with few outputs into two passes, so that the first has blocks for every processor."""
+
+from dataclasses import replace
+
+from einkern.compiler.gpu.contractions import as_contraction
+from einkern.compiler.gpu.emitter import PROCESSORS
+from einkern.compiler.gpu.memory import Memory
+from einkern.compiler.gpu.planning import in_memory_order
+from einkern.compiler.gpu.sweeps import LONGEST_HELD_ROW
+from einkern.compiler.gpu.teams import reads_along_reduction
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import ceil_div, volume
+from einkern.compiler.nests import Nest, Reduction
+from einkern.compiler.passes.partials import in_chunks, split_scatter
+from einkern.ir import traverse
+from einkern.ir.nodes import Load, Node, Program, Scatter, Stage
+
+_BLOCKS = 3 * PROCESSORS
+_TILE_SIDE = 64  # of a typical block of a contraction
+_COLUMNS = 32  # outputs in a typical block of a reduction that runs across rows
+
+
+def split_long_reductions(program: Program) -> Program:
+    def rule(node: Node, _: Node) -> Node | None:
+        if isinstance(node, Stage) and node.over:
+            return _split_stage(node)
+        # Chunks grow with the result, so those of a dynamic one would be nearly all padding at small sizes.
+        if isinstance(node, Scatter) and all(isinstance(size, int) for size in node.shape):
+            return split_scatter(node)
+        return None
+
+    return replace(program, results=traverse.rewrite(program.results, rule))
+
+
+def _split_stage(stage: Stage) -> Stage | None:
+    assert stage.combiner
+    total, memory = Load(stage, stage.axes, False), Memory(Storage({}))
+    reduction = Reduction(stage.over, stage.combiner, stage.body, total)
+    nest = in_memory_order(Nest(stage, stage.axes, stage.axes, total, reduction), memory)
+    outputs, span = volume(nest.axes), volume(nest.over)
+
+    # How many blocks there would be, and the shortest and longest chunks that one should take.
+    if work := as_contraction(nest):
+        down, across = (ceil_div(volume(side.axes), _TILE_SIDE) for side in (work.rows, work.columns))
+        blocks, shortest, longest = volume(work.batch) * down * across, 256, 1 << 14
+    elif reads_along_reduction(nest, memory):
+        blocks, shortest, longest = outputs // 8, LONGEST_HELD_ROW // 2, 1 << 20
+    else:
+        blocks, shortest, longest = outputs // _COLUMNS, 256, 1 << 14
+    chunk = span if 2 * blocks >= _BLOCKS else span // ceil_div(_BLOCKS, max(blocks, 1))
+    chunk = min(max(chunk, shortest), longest)
+    return in_chunks(stage, list(nest.over), chunk, tail_apart=True) if span > 2 * chunk else None

@@ -1,0 +1,33 @@
+"""Orders the axes of each nest as memory does, and lays out each intermediate like the tensor that it comes from."""
+
+from dataclasses import replace
+
+from einkern.compiler.gpu.accumulators import target_of
+from einkern.compiler.gpu.memory import Memory
+from einkern.compiler.measures import elements
+from einkern.compiler.nests import Nest
+from einkern.compiler.sequencing import Sequencer
+from einkern.ir import traverse
+from einkern.ir.gpu import GpuTarget
+from einkern.ir.nodes import Program, Scan, Stage
+
+
+class Planner(Sequencer):
+    def __init__(self, program: Program, target: GpuTarget) -> None:
+        super().__init__(program)
+        self.memory = Memory(self.storage, target.unaligned, target.by_value)
+
+    def add(self, nest: Nest, scope: Scan | None) -> None:
+        super().add(in_memory_order(nest, self.memory), scope)
+
+
+def in_memory_order(nest: Nest, memory: Memory) -> Nest:
+    models = [load for load in nest.loads() if load.axes.issuperset(nest.axes)]
+    if isinstance(nest.tensor, Stage) and models:
+        model = max(models, key=lambda load: elements(load.tensor))
+        memory.orders[nest.tensor] = [nest.axes.index(axis) for axis in memory.outermost_first(nest.axes, model)]
+    reduction = nest.reduction
+    if reduction and (loads := traverse.loads(reduction.body)):
+        model = max(loads, key=lambda load: (len(load.axes.intersection(nest.over)), elements(load.tensor)))
+        reduction = replace(reduction, over=memory.outermost_first(reduction.over, model))
+    return replace(nest, axes=memory.outermost_first(nest.axes, target_of(nest)), reduction=reduction)

@@ -1,0 +1,110 @@
+"""Sizes, costs and uses: what the passes weigh their choices by.
+
+A dynamic extent is measured at the typical value of its symbols, and never as less than 2. So these sizes may
+guide any choice, and may show that something is empty or single, but only an `Extent` may shape a result.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from einkern.ir import affine, build, formulas, traverse
+from einkern.ir.nodes import Apply, Array, Axis, Expr, Extent, Load, Node, Scan, Scatter, Stage, Tensor
+from einkern.ir.operators import OPERATORS, External
+
+
+def known(extent: Extent) -> int:
+    return formulas.typical(extent)
+
+
+def is_static(*axes: Axis) -> bool:
+    return all(isinstance(axis.extent, int) for axis in axes)
+
+
+def length(axis: Axis) -> int:
+    return known(axis.extent)
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod([length(axis) for axis in axes])
+
+
+def extent_of(axes: Iterable[Axis]) -> Extent:
+    """How many points `axes` really have, where `volume` may be typical."""
+    return affine.product(*(axis.extent for axis in axes))
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tuple([known(extent) for extent in tensor.shape])
+
+
+def elements(tensor: Tensor) -> int:
+    return math.prod(shape_of(tensor))
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def instructions(node: Expr) -> int:
+    """The cost of `node` without its operands. Index arithmetic mostly ends up in addresses, for free."""
+    if not isinstance(node, Apply) or not (node.reads or node.dtype.is_float):
+        return 0
+    return OPERATORS[node.op].cost
+
+
+def total_instructions(root: Expr) -> int:
+    return sum(instructions(node) for node in traverse.subexpressions(root))
+
+
+def is_total(root: Expr) -> bool:
+    """Whether `root` may be evaluated on made-up values. A user's scalar function might never return on them."""
+    return not any(isinstance(node, Apply) and isinstance(node.op, External) for node in traverse.subexpressions(root))
+
+
+def expressions_of(tensor: Node) -> tuple[Expr, ...]:
+    if isinstance(tensor, Stage):
+        return (tensor.body,)
+    return (*tensor.subscripts, tensor.body) if isinstance(tensor, Scatter) else ()
+
+
+def readers(results: Sequence[Tensor]) -> dict[Tensor, list[Node | None]]:
+    """Who reads each tensor: a stage once for each distinct load, a scan, or None for the caller."""
+    found: dict[Tensor, list[Node | None]] = defaultdict(list)
+    for result in results:
+        found[result].append(None)
+    for node in traverse.nodes(*results):
+        if isinstance(node, Scan):
+            for tensor in (*node.initial, *node.updated, *node.emitted):
+                found[tensor].append(node)
+        elif isinstance(node, Tensor):
+            for load in traverse.loads(*expressions_of(node)):
+                found[load.tensor].append(node)
+    return found
+
+
+def has_reuse(body: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether every element that `body` reads is read again at other points of `axes`."""
+    reads = traverse.loads(body)
+    return len(reads) > 1 and all(4 * volume(load.axes) <= volume(axes) for load in reads)
+
+
+def reads_each_once(load: Load, axes: Sequence[Axis]) -> bool:
+    """Whether `load`, over `axes`, goes through its whole tensor with no element twice."""
+    pairs = zip(load.subscripts, load.tensor.shape, strict=True)
+    is_whole = all(isinstance(subscript, Axis) and subscript.extent == size for subscript, size in pairs)
+    return is_whole and len(load.subscripts) == len(axes) and set(load.subscripts) == set(axes)
+
+
+def nominal_stride(load: Load, axis: Axis) -> int:
+    """How far apart in memory `load` reads for neighbouring values of `axis`, if stages were row-major."""
+    tensor = load.tensor
+    strides = build.dense_strides(shape_of(tensor))
+    if isinstance(tensor, Array) and all(isinstance(stride, int) for stride in tensor.strides):
+        strides = tensor.strides
+    steps = (affine.coefficient(subscript, axis) for subscript in load.subscripts)
+    return sum(abs(1 if step is None else step) * known(stride) for step, stride in zip(steps, strides, strict=True))

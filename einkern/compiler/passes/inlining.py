@@ -1,0 +1,119 @@
+"""Fuses elementwise stages into their readers, unless that would repeat too much work."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from einkern.compiler.measures import (
+    elements,
+    expressions_of,
+    has_reuse,
+    is_total,
+    readers,
+    reads_each_once,
+    total_instructions,
+    volume,
+)
+from einkern.compiler.passes.sharing import LONGEST_CHAIN
+from einkern.ir import affine, build, traverse
+from einkern.ir.nodes import Apply, Expr, Load, Node, Program, Stage, Tensor
+from einkern.ir.operators import OPERATORS
+
+_WORTH_STORING = 14  # instructions that cost as much as writing a value and reading it back
+_STREAM = 5  # instructions that cost as much as reading one more full-size tensor
+_GATHER = 10
+_SMALL = 1 << 16  # elements that may be stored whatever they are made from
+
+
+def inline_stages(program: Program) -> Program:
+    used_by = readers(program.results)
+    reductions_read_once: set[Tensor] = set()
+    bodies: dict[Node, Expr] = {}
+    returned = {*program.results, *filter(None, map(_copied_by, program.results))}
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if isinstance(node, Stage) and isinstance(original, Stage):
+            users = used_by[original]
+            if node.over:
+                if len(users) == 1:
+                    reductions_read_once.add(node)
+            elif original in returned and len(users) > 1 and total_instructions(node.body):
+                pass  # read from the output: computed again, it would need inputs that `out=` may have overwritten
+            elif not _worth_storing(node, users, reductions_read_once) and not _is_magnified(node, original, users):
+                bodies[original] = node.body if len(users) == 1 else _pin_rounding(node.body)
+        elif isinstance(node, Load) and isinstance(original, Load) and original.tensor in bodies:
+            assert isinstance(node.tensor, Stage)
+            if node.guarded and not is_total(node.tensor.body):
+                return None
+            values = dict(zip(node.tensor.axes, node.subscripts, strict=True))
+            body = traverse.substitute(bodies[original.tensor], values)
+            return zero_outside(build.inside(node.subscripts, node.tensor.shape), body) if node.guarded else body
+        return None
+
+    return replace(program, results=traverse.rewrite(program.results, rule))
+
+
+def guard_loads(body: Expr) -> Expr:
+    """`body`, safe to evaluate at points that it was not written for."""
+    return traverse.transform(
+        body, lambda node, _: build.load(node.tensor, node.subscripts, True) if isinstance(node, Load) else None
+    )
+
+
+def zero_outside(condition: Expr, body: Expr) -> Expr:
+    body = guard_loads(body)
+    if isinstance(body, Load) and build.inside(body.subscripts, body.tensor.shape) is condition:
+        return body
+    return build.where(condition, body, build.const(0, body.dtype))
+
+
+def _copied_by(result: Tensor) -> Tensor | None:
+    match result:
+        case Stage(axes, (), None, Load(source) as load) if reads_each_once(load, axes):
+            return source
+    return None
+
+
+def _worth_storing(stage: Stage, users: list[Node | None], reductions_read_once: set[Tensor]) -> bool:
+    size = elements(stage)
+    loads = traverse.loads(stage.body)
+    streams = [load for load in loads if elements(load.tensor) >= size]
+    gathers = [load for load in loads if any(subscript.reads for subscript in load.subscripts)]
+    work = total_instructions(stage.body) + _GATHER * len(gathers)
+    nodes = traverse.subexpressions(stage.body)
+    divisions = sum(affine.as_division(node) is not None for node in nodes)
+    is_long = max(work, len(nodes), OPERATORS["mod"].cost * divisions) > LONGEST_CHAIN // 2
+    if is_long and (streams or size <= _SMALL or len(users) > 1 or divisions):
+        return True
+    if work == 0:
+        return False
+    if any(load.tensor in reductions_read_once and elements(load.tensor) == size for load in streams):
+        # The reduction has to be stored anyway, and this stage can be stored in its place.
+        reader = users[0]
+        return len(users) > 1 or not isinstance(reader, Stage) or bool(reader.over) or elements(reader) != size
+    if divisions and streams and any(isinstance(u, Stage) and has_reuse(u.body, u.axes + u.over) for u in users):
+        return True  # inlined, it would cut up the axes of a contraction, which has to pack it anyway
+    if len(users) == 1 or (size > _SMALL and all(2 * elements(load.tensor) < size for load in loads)):
+        return False
+    return work + _STREAM * max(len(streams) - 1, 0) >= _WORTH_STORING
+
+
+def _is_magnified(stage: Stage, original: Stage, users: list[Node | None]) -> bool:
+    """Whether a costly stage is read through a `//` that repeats its elements, which packing would not undo."""
+    if total_instructions(stage.body) < _WORTH_STORING or not traverse.loads(stage.body):
+        return False
+
+    def always_computed(node: Expr) -> Sequence[Expr]:
+        return () if isinstance(node, Apply) and node.op == "where" and not node.args[0].reads else node.operands
+
+    nodes = traverse.postorder([root for user in users if user for root in expressions_of(user)], always_computed)
+    return any(
+        volume(node.axes) >= 2 * elements(stage) and any(map(affine.as_division, traverse.subexpressions(node)))
+        for node in nodes
+        if isinstance(node, Load) and node.tensor is original
+    )
+
+
+def _pin_rounding(body: Expr) -> Expr:
+    """A product with several uses must not become part of a fused multiply-add at one of them."""
+    is_product = isinstance(body, Apply) and body.op in ("mul", "div", "neg") and body.dtype.is_float
+    return build.apply("keep", body) if is_product else body

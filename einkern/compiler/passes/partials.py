@@ -1,0 +1,133 @@
+"""Splits a long reduction in two: partial results for chunks of it, then their total.
+
+That one rewrite runs a reduction with few outputs in parallel, and keeps the operands of a long contraction in
+cache. Chunks follow from shapes alone, so the result is the same on any number of threads.
+"""
+
+from dataclasses import replace
+
+from einkern.compiler.measures import elements, has_reuse, is_static, is_total, length, nominal_stride, volume
+from einkern.compiler.passes.inlining import guard_loads, zero_outside
+from einkern.ir import affine, build, traverse
+from einkern.ir.nodes import Axis, Extent, Node, Program, Scatter, Stage, Tensor, identity_of
+
+_TASK = 1 << 15  # points that are worth a task of their own
+_ENOUGH_ROWS = 32  # outputs that keep the threads busy without splitting
+_LONGEST_CONTRACTION, _CONTRACTION_CHUNK = 5000, 1024
+_TALLEST_STRIP, _STRIP_WIDTH = 1024, 32
+_LONG_RUN = 512  # points beside which one more partial result costs nothing
+_FEWEST_ROWS = 32  # in a chunk, so that partial results are a small part of the traffic
+
+
+def split_long_reductions(program: Program) -> Program:
+    spread = _spread_out(program)
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if isinstance(node, Stage) and node.over:
+            return _split_stage(node, original in spread)
+        return split_scatter(node) if isinstance(node, Scatter) else None
+
+    return replace(program, results=traverse.rewrite(program.results, rule))
+
+
+def _spread_out(program: Program) -> set[Tensor]:
+    """The tensors that something much larger depends on, as a normalisation does on its sums."""
+    spread: set[Tensor] = set()
+    for stage in reversed(traverse.tensors(*program.results)):
+        if isinstance(stage, Stage):
+            for load in traverse.loads(stage.body):
+                if volume(stage.axes + stage.over) > 8 * elements(load.tensor) or stage in spread:
+                    spread.add(load.tensor)
+    return spread
+
+
+def _split_stage(stage: Stage, is_spread: bool) -> Stage | None:
+    outputs, span = volume(stage.axes), volume(stage.over)
+    if outputs * span < 4 * _TASK:
+        return None
+    largest = max(traverse.loads(stage.body), key=lambda load: elements(load.tensor), default=None)
+    stride = {axis: nominal_stride(largest, axis) if largest else 0 for axis in (*stage.axes, *stage.over)}
+    over = sorted(stage.over, key=lambda axis: -stride[axis])
+    # The outputs that lie, in memory, between one step of the reduction and the next.
+    nearest = min((stride[axis] for axis in over if stride[axis]), default=0)
+    between = volume(axis for axis in stage.axes if 0 < stride[axis] < nearest)
+    if has_reuse(stage.body, (*stage.axes, *stage.over)) and outputs >= _ENOUGH_ROWS:
+        chunk = _CONTRACTION_CHUNK if span > _LONGEST_CONTRACTION else span
+    elif outputs // between >= _ENOUGH_ROWS:
+        # Cut where it jumps over other outputs, it goes through memory in order, as its neighbours probably do.
+        farthest = max(stride[axis] for axis in stage.axes)
+        run = volume(axis for axis in over if stride[axis] < farthest)
+        return in_chunks(stage, over, run) if _LONG_RUN <= run < span else None
+    elif is_spread and span <= _TALLEST_STRIP and outputs >= _ENOUGH_ROWS * _STRIP_WIDTH:
+        chunk = span  # a strip of whole columns stays in cache for its readers
+    else:
+        chunk = max(_TASK // between, _FEWEST_ROWS)
+    return in_chunks(stage, over, chunk) if span >= 4 * chunk else None
+
+
+def in_chunks(stage: Stage, over: list[Axis], chunk: int, tail_apart: bool = False) -> Stage:
+    """With `tail_apart`, what a static extent leaves over is a reduction of its own, and no chunk has a test."""
+    assert stage.combiner is not None
+    at = next(n for n in range(len(over)) if volume(over[n + 1 :]) <= chunk)
+    outside, cut, within = over[:at], over[at], over[at + 1 :]
+    size = max(chunk // volume(within), 1)
+    size = _near_divisor(length(cut), size) if is_static(cut) else size
+    count = affine.quotient(cut.extent, size)
+    rest = affine.extent(affine.mod(affine.index(cut.extent), size))
+    tail_apart = (tail_apart and is_static(cut)) or has_reuse(stage.body, stage.axes + stage.over)
+    overruns = rest != 0 and not tail_apart and is_total(stage.body)
+    if overruns:
+        # A short last chunk, rather than a tail apart, lets the readers of the same rows share these tasks.
+        count, rest = affine.pieces(cut.extent, size), 0
+    nothing = build.const(identity_of(stage.combiner, stage.dtype), stage.dtype)
+
+    def total(chunks: Extent, start: Extent, width: Extent) -> Stage:
+        which, step = Axis(cut.name, chunks), Axis(cut.name, width)
+        position = affine.combine([(which, size * (chunks != 1)), (step, int(width != 1)), (start, 1)])
+        body = traverse.substitute(stage.body, {cut: position})
+        if overruns:
+            body = build.where(build.inside([position], [cut.extent]), guard_loads(body), nothing)
+        leading, reduced = ((*outside, which), (step, *within))
+        leading, reduced = (tuple(axis for axis in group if length(axis) > 1) for group in (leading, reduced))
+        if not leading or not reduced:
+            over = (*leading, *reduced)
+            return Stage(stage.axes, over, stage.combiner if over else None, body)
+        partial = Stage((*leading, *stage.axes), reduced, stage.combiner, body)
+        return Stage(stage.axes, leading, stage.combiner, build.load(partial, partial.axes))
+
+    if rest == 0:
+        return total(count, 0, size)
+    totals = (total(count, 0, size), total(1, affine.product(count, size), rest))
+    parts = [build.load(part, part.axes) if part.over else part.body for part in totals]
+    return build.elementwise(stage.axes, build.apply(stage.combiner, *parts))
+
+
+def _near_divisor(extent: int, wanted: int) -> int:
+    """A chunk size near `wanted` that divides `extent`, if there is one."""
+    wanted = min(wanted, extent)
+    near = (size for distance in range(wanted // 2 + 1) for size in (wanted + distance, wanted - distance))
+    return next((size for size in near if extent % size == 0), wanted)
+
+
+def split_scatter(scatter: Scatter) -> Tensor | None:
+    """Many additions to few places go to one copy of the result for each chunk."""
+    free = [axis for axis in scatter.over if axis not in scatter.subscripts]
+    if not free or not elements(scatter):
+        return None
+    cut = max(free, key=length)
+    points = volume(scatter.over)
+    count = min(length(cut), points // max(8 * elements(scatter), 256))
+    if count < 2:
+        return None
+    size = _near_divisor(length(cut), length(cut) // count)
+    which, step = Axis(f"{cut.name}0", affine.pieces(cut.extent, size)), Axis(f"{cut.name}1", size)
+    position = affine.combine([(which, size), (step, 1)])
+    subscripts = [traverse.substitute(subscript, {cut: position}) for subscript in scatter.subscripts]
+    body = traverse.substitute(scatter.body, {cut: position})
+    if length(cut) % size or not is_static(cut):
+        subscripts = [guard_loads(subscript) for subscript in subscripts]
+        body = zero_outside(build.inside([position], [cut.extent]), body)
+    over = (which, *(step if axis is cut else axis for axis in scatter.over))
+    copies = Scatter((which.extent, *scatter.shape), over, (which, *subscripts), body)
+    axes = build.fresh_axes(copies.shape)
+    return Stage(axes[1:], axes[:1], "add", build.load(copies, axes))

@@ -1,0 +1,103 @@
+"""Merges reductions that compute the same costly function at every point, as the gradients of one op tend to.
+
+The merged stage has one more axis, which selects the term. A register tile unrolls it, and computes the rest once.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from einkern.compiler.measures import instructions, is_static, volume
+from einkern.compiler.scopes import Scopes
+from einkern.ir import affine, build, traverse
+from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Stage
+
+_COSTLY = 14  # instructions
+_MOST_SIBLINGS = 4
+_SHORTEST = 16  # terms in a merged reduction
+
+
+class _Sibling(NamedTuple):
+    stage: Stage
+    standard: dict[Axis, Expr]  # the names for its axes that all its siblings use
+
+    @property
+    def over(self) -> set[Expr]:
+        return {self.standard[axis] for axis in self.stage.over}
+
+
+def merge_sibling_reductions(program: Program) -> Program:
+    plans: dict[Node, tuple[_Sibling, list[_Sibling]]] = {}
+    for family in _families(program):
+        while len(family) > 1:
+            # One that sums over more than the host leaves partial results, as many as the host has results.
+            options = [
+                [host, *(other for other in family if other is not host and other.over >= host.over)][:_MOST_SIBLINGS]
+                for host in family
+            ]
+            merged = max(options, key=lambda option: len(option) * (volume(option[0].stage.over) >= _SHORTEST))
+            if len(merged) > 1 and volume(merged[0].stage.over) >= _SHORTEST:
+                plans.update({sibling.stage: (sibling, merged) for sibling in merged})
+            family = [sibling for sibling in family if sibling not in merged]
+    if not plans:
+        return program
+
+    # Each becomes a reader of the merged stage first, so that what the terms read is rewritten like anything else.
+    stages = {id(merged): _merge(merged) for _, merged in plans.values()}
+    done: dict[Node, Any] = {}
+
+    def successors(node: Node) -> tuple[Node, ...]:
+        return (readers[node],) if node in readers else node.children
+
+    readers = {old: _reader(sibling, merged, stages[id(merged)]) for old, (sibling, merged) in plans.items()}
+    for node in traverse.postorder(list[Node](program.results), successors):
+        children = tuple([done[child] for child in successors(node)])
+        same = children == node.children
+        done[node] = children[0] if node in readers else node if same else traverse.with_children(node, children)
+    return replace(program, results=tuple(done[result] for result in program.results))
+
+
+def _families(program: Program) -> list[list[_Sibling]]:
+    """Reductions with the same costly part. Each has as many others before it, so none depends on a sibling."""
+    order = traverse.nodes(*program.results)
+    scopes, depth = Scopes(order), dict[Node, int]()
+    names: dict[tuple[int, Extent], Axis] = {}
+    families: dict[object, list[_Sibling]] = defaultdict(list)
+    for node in order:
+        depth[node] = max([depth[child] for child in node.children], default=0)
+        if not isinstance(node, Stage) or not node.over:
+            continue
+        depth[node] += 1
+        domain = {*node.axes, *node.over}
+        parts = traverse.subexpressions(node.body)
+        core = next((part for part in parts if part.axes == domain and instructions(part) >= _COSTLY), None)
+        if core and is_static(*domain) and scopes.of(node) is None:
+            axes = [part for part in traverse.subexpressions(core) if isinstance(part, Axis)]
+            standard: dict[Axis, Expr] = {
+                a: names.setdefault((n, a.extent), Axis("", a.extent)) for n, a in enumerate(axes)
+            }
+            key = traverse.substitute(core, standard), node.combiner, node.dtype, depth[node]
+            families[key].append(_Sibling(node, standard))
+    return list(families.values())
+
+
+def _renaming(sibling: _Sibling, other: _Sibling) -> dict[Axis, Expr]:
+    """From the axes of `sibling` to those of `other`."""
+    return dict(zip(sibling.standard, other.standard, strict=True))
+
+
+def _merge(siblings: list[_Sibling]) -> Stage:
+    host, which = siblings[0].stage, Axis("which", len(siblings))
+    terms = [traverse.substitute(sibling.stage.body, _renaming(sibling, siblings[0])) for sibling in siblings]
+    body = terms[0]
+    for number, term in enumerate(terms[1:], 1):
+        body = build.where(build.apply("eq", which, affine.index(number)), term, body)
+    return Stage((which, *host.axes), host.over, host.combiner, body)
+
+
+def _reader(sibling: _Sibling, siblings: list[_Sibling], merged: Stage) -> Stage:
+    own, stage = _renaming(siblings[0], sibling), sibling.stage
+    subscripts = [own[axis] for axis in merged.axes[1:]]
+    over = tuple(axis for axis in stage.over if axis in subscripts)
+    load = build.load(merged, (affine.index(siblings.index(sibling)), *subscripts))
+    return type(stage)(stage.axes, over, stage.combiner if over else None, load)

@@ -1,0 +1,23 @@
+"""Which scan's loop each tensor has to be computed in."""
+
+from einkern.ir import traverse
+from einkern.ir.nodes import Node, Scan
+
+
+class Scopes:
+    def __init__(self, order: list[Node]) -> None:
+        """`order` is a postorder of the program, in which a scan comes before the scans that it lies in."""
+        self._scans = {node: position for position, node in enumerate(order) if isinstance(node, Scan)}
+        self._needs: dict[Node, frozenset[Scan]] = {}
+        for scan in self._scans:
+            self._needs.update(dict.fromkeys((scan.step, *scan.states), frozenset((scan,))))
+
+    def of(self, node: Node) -> Scan | None:
+        """The innermost scan whose step or states `node` depends on."""
+        if not self._scans:
+            return None
+        needs = self._needs
+        for part in traverse.postorder([node], lambda part: () if part in needs else part.children):
+            if part not in needs:
+                needs[part] = frozenset(scan for child in part.children for scan in needs[child] if scan is not part)
+        return min(needs[node], key=self._scans.__getitem__, default=None)

@@ -1,0 +1,210 @@
+"""Access patterns that have a path of their own: each gives NumPy's or PyTorch's values, and takes that path."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fuzz.machines import CPUS
+from test_kernels import assert_close, fenced, normal
+from workloads import Workload, conv, max_pool
+
+import einkern as ek
+from einkern.compiler.cpu import shuffles
+from einkern.ir.dtypes import INT8, INT32, INT64
+from einkern.ir.loops import Lanes
+
+
+@pytest.fixture(params=[name for name in CPUS if name != "x86-64-v3"])
+def machine(request, monkeypatch):
+    CPUS[request.param](monkeypatch)
+
+
+def explained(function, *shapes):
+    return ek.op(function).compile(*map(ek.spec, shapes), target="x86-64-v3")
+
+
+def with_gradients(function):
+    def step(*inputs):
+        out, pullback = ek.vjp(function, *inputs)
+        return out, *pullback(ek.tanh(out))
+
+    return step
+
+
+def check_gradients(ours, theirs, *arrays):
+    tensors = [torch.from_numpy(array).double().requires_grad_() for array in arrays]
+    out = theirs(*tensors)
+    seed = normal(*out.shape, seed=9)
+    wanted = [out.detach(), *torch.autograd.grad(out, tensors, torch.from_numpy(seed).double())]
+    results = Workload("", "", [], ours, theirs, backward=True).op()(seed, *(fenced(a, True) for a in arrays))
+    for got, want in zip(results, wanted, strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("width", [5, 33, 70])
+def test_repeating_subscripts(machine, width):
+    def body(x, y):
+        i, j = ek.index("i", 2 * x.shape[0] - 1), ek.index("j", 3 * width - 1)
+        return ek.tensor((i, j), x[i // 2, j // 3] + j % 3), ek.stack([x, y], -1).reshape(len(x), -1)
+
+    x, y = normal(5, width), normal(5, width, seed=1)
+    repeated, zipped = ek.op(body)(fenced(x, True), fenced(y, True))
+    want = x.repeat(2, 0)[:-1].repeat(3, 1)[:, :-1] + (np.arange(3 * width - 1) % 3).astype(np.float32)
+    np.testing.assert_array_equal(repeated, want)
+    np.testing.assert_array_equal(zipped, np.stack([x, y], -1).reshape(5, -1))
+
+
+@pytest.mark.parametrize("side", [37, 48])
+def test_gradients_of_strided_windows(machine, side):
+    x, w = normal(2, 3, side, side), normal(3, 1, 3, 3, seed=1)
+    check_gradients(lambda x: max_pool(x, 3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1), x)
+    check_gradients(lambda x, w: conv(x, w, 2, 1, 3), lambda x, w: F.conv2d(x, w, None, 2, 1, 1, 3), x, w)
+
+
+def test_the_gradient_of_a_strided_window_is_one_nest_in_phases():
+    plan = explained(with_gradients(lambda x: ek.nn.avg_pool2d(x, 3, 2, 1)), (8, 16, 64, 64)).explain()
+    assert "each phase" in plan
+    assert plan.count("= sum over") == 1
+
+
+@pytest.mark.parametrize(("mode", "same"), [("replicate", "edge"), ("reflect", "reflect"), ("circular", "wrap")])
+@pytest.mark.parametrize("width", [58, 201])
+def test_edges(machine, mode, same, width):
+    x = normal(3, 5, width)
+    for at_end in (False, True):
+        got = ek.nn.pad(fenced(x, at_end), (3, 3), mode)
+        np.testing.assert_array_equal(got, np.pad(x, ((0, 0), (0, 0), (3, 3)), same))
+
+
+@pytest.mark.parametrize("mode", ["replicate", "reflect", "circular"])
+def test_an_edge_costs_the_middle_no_gather(mode):
+    source = explained(lambda x: ek.nn.pad(x, (3, 3), mode), (8, 50, 1000)).source
+    assert "load <8 x float>" in source
+    assert "gather" not in source
+
+
+@pytest.mark.parametrize("shape", [(1009, 131), (200_003,), (40_009, 3)])
+def test_a_short_last_chunk_stops_at_the_end(machine, shape):
+    x = np.round(4 * normal(*shape)) - 20
+    total, greatest = ek.op(lambda x: (x.sum(axis=0), x.max(axis=0)))(fenced(x, True))
+    np.testing.assert_array_equal(total, x.sum(0, np.float64))
+    np.testing.assert_array_equal(greatest, x.max(0))
+
+
+def test_only_a_test_that_ends_a_sum_shortens_its_loop():
+    def tests(i, j):
+        return 40 * i + j < 70, j - 40 * i < -70, (1 << 62) * i + j < 7, (40 * i + j).astype("float32") < 70.5, j < i
+
+    def body(x):
+        i, j = ek.indices("i j")
+        return [ek.tensor(i, ek.sum(ek.where(test, x[i, j], 0), over=j)) for test in tests(i, j)]
+
+    x = np.round(4 * normal(5, 40))
+    np.testing.assert_array_equal(ek.op(body)(x), [(x * test).sum(1) for test in tests(*np.indices(x.shape))])
+
+
+def normalise(x, gain, axis):
+    centred = x - x.mean(axis=axis, keepdims=True)
+    return centred * ((centred * centred).mean(axis=axis, keepdims=True) + 1e-5) ** -0.5 * gain
+
+
+@pytest.mark.parametrize(
+    ("shape", "gain", "axis"), [((2103, 1031), (1031,), 1), ((5, 7, 13, 4087), (7, 13, 1), (2, 3))]
+)
+def test_a_normalisation_and_its_gradients_store_nothing_large(shape, gain, axis):
+    def function(x, gain):
+        return normalise(x, gain, axis)
+
+    assert explained(with_gradients(function), shape, gain).workspace_bytes < 4 * math.prod(shape) / 8
+    check_gradients(function, function, normal(*shape), normal(*gain, seed=1))
+
+
+def test_a_normalisation_down_columns_is_one_kernel():
+    def function(x):
+        return normalise(x, 1, 1)
+
+    assert len(explained(with_gradients(function), (4, 256, 3136)).kernels) == 1
+    check_gradients(function, function, normal(4, 256, 3136))
+
+
+def test_long_rows_fuse_through_their_small_stages():
+    def divergence(x, y):
+        p, q = ek.nn.log_softmax(x, 1), ek.nn.log_softmax(y, 1)
+        return ek.sum(ek.exp(p) * (p - q), axis=1)
+
+    assert len(explained(with_gradients(divergence), (251, 10007), (251, 10007)).kernels) == 1
+
+
+def test_reductions_split_by_memory_order_not_by_the_order_of_axes():
+    x = np.zeros((16, 56, 56, 64), np.float32).transpose(0, 3, 1, 2)
+    plan = ek.op(with_gradients(lambda x: normalise(x, 1, (0, 2, 3)))).compile(x).explain()
+    assert ":50176) of" not in plan
+
+
+def histogram(library, x, centres, widths):
+    return library.exp(-(((x[:, :, None] - centres) * widths) ** 2)).mean(1)
+
+
+def test_sums_that_share_a_costly_term(machine):
+    arrays = normal(5, 301), normal(11, seed=1), normal(11, seed=2)
+    check_gradients(partial(histogram, ek), partial(histogram, torch), *arrays)
+
+
+def test_sums_compute_a_shared_term_once_unless_one_needs_the_other():
+    shapes, function = [(29, 101), (47,), (47,)], partial(histogram, ek)
+    independent = explained(Workload("", "", [], function, None, backward=True).op(), (29, 47), *shapes).explain()
+    dependent = explained(with_gradients(function), *shapes).explain()
+    assert (independent.count("/exp"), dependent.count("/exp")) == (2, 3)
+
+
+@pytest.mark.parametrize("rows", [7, 13, 50, 56])
+def test_a_short_last_tile(machine, rows):
+    a, b = normal(rows, 40), normal(40, 16, seed=1)
+    assert_close(ek.op(lambda a, b: a @ b)(fenced(a, True), b), a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4])
+def test_large_results_go_past_the_caches_at_any_alignment(monkeypatch, offset):
+    CPUS["tiny"](monkeypatch)
+    op, x = ek.op(lambda x: 2 * x), normal(300, 1001)
+    room = fenced(np.zeros(x.size + 4, np.float32), False)
+    out = room[offset : offset + x.size].reshape(x.shape)
+    np.testing.assert_array_equal(op(x, out=out), 2 * x)
+    assert np.count_nonzero(room) == np.count_nonzero(x)
+
+
+def test_only_large_results_go_past_the_caches():
+    large, small = (explained(lambda x: 2 * x, (size,)).source for size in (1 << 23, 1 << 20))
+    assert "nontemporal" in large and "sfence" in large
+    assert "nontemporal" not in small
+
+
+def test_a_concatenation_reads_one_part_for_each_tile(machine):
+    parts = [normal(3, n, 70, seed=n) for n in (1, 5, 2, 9, 3)]
+    got = ek.op(lambda parts: ek.concatenate(parts, 1))([fenced(part, True) for part in parts])
+    np.testing.assert_array_equal(got, np.concatenate(parts, 1))
+    assert "select <8 x i1>" not in explained(lambda *x: ek.concatenate(x, 1), *(p.shape for p in parts)).source
+
+
+def test_a_scan_along_the_last_axis_reads_a_transposed_copy(machine):
+    x = np.round(4 * normal(3, 17, 701))
+    op = ek.op(lambda x: ek.cumsum(x, 2))
+    np.testing.assert_array_equal(op(x), x.cumsum(2))
+    assert "pack" in op.compile(x).explain()
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT32, INT64])
+@pytest.mark.parametrize(("height", "width"), [(1, 4), (2, 16), (4, 8), (8, 8), (16, 16), (8, 4), (16, 2), (4, 1)])
+def test_transposing_registers(dtype, height, width):
+    def lanes(vector):
+        if isinstance(vector, Lanes):
+            return list(vector.values)
+        joined = [value for source in vector.sources for value in lanes(source)]
+        return [joined[n] for n in vector.picks]
+
+    matrix = np.arange(height * width).reshape(height, width) - 128
+    columns = shuffles.transpose([Lanes(tuple(row), dtype) for row in matrix.tolist()])
+    assert list(map(lanes, columns)) == matrix.T.tolist()
