@@ -1,0 +1,124 @@
+"""Loads and stores: plain, masked, gathered and scattered."""
+
+from contextlib import nullcontext
+from typing import NamedTuple, TypeAlias
+
+from einkern.codegen.cpu.function import Function
+from einkern.codegen.cpu.values import Value, constant, constants, element_of, stored_element_of, type_of
+from einkern.ir.dtypes import BOOL, DType
+from einkern.ir.loops import STREAMING_BYTES
+
+LONGEST_GUARDED = 64  # lanes
+ZEROS = f"@zeros = private unnamed_addr constant [{LONGEST_GUARDED} x i64] zeroinitializer"
+STREAM_FENCE = "call void @llvm.x86.sse.sfence()"
+
+LaneMask: TypeAlias = Value | tuple[bool, ...]  # a tuple is known when compiling
+
+
+class Mask(NamedTuple):
+    """`each` lane's own condition; beside a constant one there may be a scalar `guard` for all the lanes."""
+
+    each: LaneMask
+    guard: Value | None = None
+
+
+def load(f: Function, pointer: Value, dtype: DType, lanes: int, mask: Mask) -> Value:
+    """`pointer` is that of the first lane, or a vector with one for each."""
+    if isinstance(mask.each, tuple) and not any(mask.each):
+        return constant(0, element_of(dtype), lanes)
+    if full := _shortcut(f, pointer, dtype, mask.each, is_store=False):
+        result = {dtype: _load(f, pointer, dtype, lanes, Mask((True,) * lanes, full))}
+        with f.branch(f.binary("xor", full, True), result):
+            result[dtype] = _load(f, pointer, dtype, lanes, mask)
+        value = result[dtype]
+    else:
+        value = _load(f, pointer, dtype, lanes, mask)
+    return f.compare("ne", value, 0) if dtype is BOOL else value
+
+
+def store(f: Function, pointer: Value, dtype: DType, value: Value, mask: Mask) -> None:
+    if isinstance(mask.each, tuple) and not any(mask.each):
+        return
+    value = f.convert("zext", value, stored_element_of(dtype))
+    if full := _shortcut(f, pointer, dtype, mask.each, is_store=True):
+        _store(f, pointer, dtype, value, Mask((True,) * value.lanes, full))
+        mask = Mask(mask.each, f.binary("xor", full, True))
+    _store(f, pointer, dtype, value, mask)
+
+
+def prefetch(f: Function, pointer: Value) -> None:
+    """Into the second cache only: what several streams have under way would fill the first."""
+    f.do(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 2, i32 1)")
+
+
+def can_stream(f: Function, base: Value) -> Value:
+    return f.compare("eq", f.binary("and", f.convert("ptrtoint", base, "i64"), STREAMING_BYTES - 1), 0)
+
+
+def stream(f: Function, pointer: Value, value: Value) -> None:
+    """A store that neither reads its line first nor keeps it. Other threads see it only after `STREAM_FENCE`."""
+    f.do(f"store {value}, {pointer}, align {STREAMING_BYTES}, !nontemporal !{{i32 1}}")
+
+
+def _load(f: Function, pointer: Value, dtype: DType, lanes: int, mask: Mask) -> Value:
+    element = stored_element_of(dtype)
+    if mask.guard:
+        pointer = f.select(mask.guard, pointer, f.broadcast(Value("@zeros", "ptr"), pointer.lanes))
+    if run := _plain_run(f, pointer, dtype, mask.each, is_store=False):
+        source = _at(f, pointer, dtype, run.start)
+        value = f.let(f"load {type_of(element, len(run))}, {source}, align {dtype.size}", element, len(run))
+        picks = [lane - run.start if lane in run else len(run) for lane in range(lanes)]
+        return f.shuffle([value, constant(0, element, len(run))], picks)
+    zero = constant(0, element, lanes)
+    name = _masked("load" if pointer.lanes == 1 else "gather", zero, pointer)
+    return f.call(name, [_aligned(pointer, dtype), _as_value(mask.each), zero], element, lanes)
+
+
+def _store(f: Function, pointer: Value, dtype: DType, value: Value, mask: Mask) -> None:
+    with f.branch(mask.guard, {}) if mask.guard else nullcontext():
+        if run := _plain_run(f, pointer, dtype, mask.each, is_store=True):
+            f.do(f"store {f.shuffle([value], run)}, {_at(f, pointer, dtype, run.start)}, align {dtype.size}")
+        else:
+            name = _masked("store" if pointer.lanes == 1 else "scatter", value, pointer)
+            f.do(f"call void @{name}({value}, {_aligned(pointer, dtype)}, {_as_value(mask.each)})")
+
+
+def _masks_are_fast(f: Function, dtype: DType, is_store: bool) -> bool:
+    # AVX2 masks only wide elements, and its masked stores are microcoded on many of AMD's cores.
+    return f.target.has_avx512 or (f.target.has_masks and dtype.size >= 4 and not is_store)
+
+
+def _shortcut(f: Function, pointer: Value, dtype: DType, mask: LaneMask, is_store: bool) -> Value | None:
+    """Whether every lane is on, if testing that is worth it: such masks are mostly full, away from the edges."""
+    if isinstance(mask, tuple) or pointer.lanes > 1 or mask.lanes > LONGEST_GUARDED:
+        return None
+    if _masks_are_fast(f, dtype, is_store):
+        return None
+    return f.call(f"llvm.vector.reduce.and.{mask.suffix}", [mask], "i1")
+
+
+def _plain_run(f: Function, pointer: Value, dtype: DType, mask: LaneMask, is_store: bool) -> range | None:
+    """The lanes of a constant mask, if they are neighbours and an unmasked access to just them is the faster."""
+    if isinstance(mask, Value) or pointer.lanes > 1:
+        return None
+    run = range(mask.index(True), mask.index(True) + sum(mask))
+    if not all(mask[lane] for lane in run):
+        return None
+    is_one_piece = len(run) == len(mask) or (run.start == 0 and len(run).bit_count() == 1)
+    return run if is_one_piece or not _masks_are_fast(f, dtype, is_store) else None
+
+
+def _at(f: Function, pointer: Value, dtype: DType, lane: int) -> Value:
+    return f.advance(pointer, stored_element_of(dtype), constant(lane, "i64")) if lane else pointer
+
+
+def _as_value(mask: LaneMask) -> Value:
+    return mask if isinstance(mask, Value) else constants(mask, "i1")
+
+
+def _aligned(pointer: Value, dtype: DType) -> str:
+    return f"{pointer.type} align {dtype.size} {pointer.name}"
+
+
+def _masked(access: str, value: Value, pointer: Value) -> str:
+    return f"llvm.masked.{access}.{value.suffix}.{pointer._replace(element='p0').suffix}"
