@@ -1,0 +1,1 @@
+"""What runs compiled code: targets, the disk cache, the loader, the thread pool and the native entry point."""

@@ -1,0 +1,99 @@
+"""A program for a GPU as the cache holds it: a cubin, and the launches that make a call."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from einkern.ir import affine, formulas
+from einkern.ir.formulas import Formula
+from einkern.ir.gpu import Parameter, threads_of
+from einkern.ir.loops import Buffer, Plan, Repeat, Step
+from einkern.ir.nodes import Symbol
+
+_UNSIGNED = {1: "B", 2: "H", 4: "I", 8: "Q"}  # `struct`'s codes, by size
+
+
+class Launch(NamedTuple):
+    """Each parameter is a cell of the frame plus an offset, packed by its letter in `layout`.
+
+    The frame has a cell for each slot of the plan, then the workspace, the frozen memory, and the step of each loop.
+    Formulas take their symbols from it too.
+    """
+
+    name: str
+    blocks: Formula
+    threads: int
+    layout: str
+    parameters: list[tuple[int, int]]
+
+
+class Rounds(NamedTuple):
+    """Runs `steps` `times` times, counting in a new last cell."""
+
+    times: Formula
+    steps: list[Launch | Rounds]
+
+
+class GpuImage(NamedTuple):
+    code: bytes
+    slots: int
+    prepare: list[Launch | Rounds]
+    steps: list[Launch | Rounds]
+    workspace_bytes: Formula
+    frozen_bytes: int
+    hazards: tuple[tuple[int, int, bool], ...]  # the items of `Plan.hazards`
+
+    @staticmethod
+    def of(plan: Plan, code: bytes) -> GpuImage:
+        cells: list[object] = [*range(plan.arrays), *plan.symbols, "workspace", "frozen"]
+        hazards = tuple((*pair, same_view) for pair, same_view in plan.hazards.items())
+        prepare, steps = _launches(plan.prepare, cells), _launches(plan.steps, cells)
+        return GpuImage(
+            code,
+            plan.arrays + len(plan.symbols),
+            prepare,
+            steps,
+            formulas.spell(plan.workspace_bytes, cells),
+            plan.frozen_bytes,
+            hazards,
+        )
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON, then the code."""
+        return json.dumps(self[1:]).encode() + b"\n" + self.code
+
+    @staticmethod
+    def from_bytes(payload: bytes) -> GpuImage:
+        line, _, code = payload.partition(b"\n")
+        slots, prepare, steps, workspace, frozen, hazards = json.loads(line)
+        return GpuImage(code, slots, _parse(prepare), _parse(steps), workspace, frozen, tuple(map(tuple, hazards)))
+
+
+def launches_of(steps: list[Launch | Rounds]) -> list[Launch]:
+    return [launch for step in steps for launch in (launches_of(step.steps) if isinstance(step, Rounds) else [step])]
+
+
+def _launches(steps: tuple[Step, ...], cells: list[object]) -> list[Launch | Rounds]:
+    def source(given: Buffer | Parameter | Symbol) -> tuple[str, tuple[int, int]]:
+        if isinstance(given, Parameter):
+            return _UNSIGNED[given.dtype.size], (given.slot, 0)
+        if isinstance(given, Symbol):
+            return "q", (cells.index(given), 0)
+        return "Q", (given.place, 0) if given.space == "argument" else (cells.index(given.space), given.place)
+
+    launches: list[Launch | Rounds] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            times = formulas.spell(affine.extent(step.times), cells)
+            launches.append(Rounds(times, _launches(step.steps, [*cells, step.symbol])))
+        else:
+            threads = threads_of(step)
+            letters, parameters = zip(*map(source, threads.parameters), strict=True)
+            blocks, size = formulas.spell(step.task.extent, cells), affine.greatest(threads.axis.extent)
+            launches.append(Launch(step.name, blocks, size, "".join(letters), list(parameters)))
+    return launches
+
+
+def _parse(steps: list[list[Any]]) -> list[Launch | Rounds]:
+    return [Launch(*step) if isinstance(step[0], str) else Rounds(step[0], _parse(step[1])) for step in steps]

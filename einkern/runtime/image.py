@@ -1,0 +1,44 @@
+"""A compiled program as the cache holds it: object code, and what running it takes."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from einkern.ir.formulas import Formula, spell
+from einkern.ir.loops import Plan, Repeat, kernels_of
+
+
+class Image(NamedTuple):
+    code: bytes
+    workspace_bytes: Formula = 0
+    scratch_bytes: Formula = 0
+    frozen_bytes: int = 0
+    hazards: tuple[tuple[int, int, bool], ...] = ()  # the items of `Plan.hazards`
+    parallel: bool = False
+    repeats: bool = False
+
+    @staticmethod
+    def of(plan: Plan, code: bytes) -> Image:
+        steps = plan.prepare + plan.steps
+        return Image(
+            code,
+            spell(plan.workspace_bytes, plan.symbols),
+            spell(plan.scratch_bytes, plan.symbols),
+            plan.frozen_bytes,
+            hazards=tuple((*pair, same_view) for pair, same_view in plan.hazards.items()),
+            parallel=any(kernel.parallel for kernel in kernels_of(steps)),
+            repeats=any(isinstance(step, Repeat) for step in steps),
+        )
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON, then the code."""
+        fields = self._asdict()
+        del fields["code"]
+        return json.dumps(fields).encode() + b"\n" + self.code
+
+    @staticmethod
+    def from_bytes(payload: bytes) -> Image:
+        line, _, code = payload.partition(b"\n")
+        fields = json.loads(line)
+        return Image(code, **fields | {"hazards": tuple(map(tuple, fields["hazards"]))})

@@ -1,0 +1,111 @@
+"""The machines that code can be compiled for, and which of them this one can run."""
+
+import functools
+import os
+import re
+from collections.abc import Set
+from dataclasses import replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from einkern.errors import DeviceError
+from einkern.ir.gpu import GpuTarget
+from einkern.ir.target import Target
+
+_V2 = frozenset({"sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# name: (architecture, LLVM's name for the CPU, features)
+_PORTABLE = {
+    "x86-64-v2": ("x86_64", "x86-64-v2", _V2),
+    "x86-64-v3": ("x86_64", "x86-64-v3", _V3),
+    "x86-64-v4": ("x86_64", "x86-64-v4", _V4),
+    "aarch64": ("aarch64", "generic", frozenset({"neon", "fp-armv8"})),
+}
+
+
+def host_target() -> Target:
+    """What ops are compiled for in this process: the real CPU, or the lower one that EINKERN_TARGET names."""
+    name = os.environ.get("EINKERN_TARGET", "").strip()
+    if name in ("", "cpu"):
+        return _real_cpu()
+    target = target_named(name)
+    if lacking := missing_features(target):
+        raise DeviceError(f"EINKERN_TARGET={name} is above this CPU, which lacks {', '.join(lacking)}")
+    return target
+
+
+def target_named(name: str) -> Target:
+    if name == "cpu":
+        return host_target()
+    if name in _PORTABLE:
+        architecture, cpu, features = _PORTABLE[name]
+        triple = llvm.get_process_triple()
+        if architecture_of(triple) != architecture:
+            triple = f"{architecture}-unknown-linux-gnu"
+        return _describe(name, triple, cpu, ",".join(f"+{feature}" for feature in sorted(features)))
+    known = ", ".join(["cpu", *_PORTABLE])
+    raise DeviceError(f"unknown target {name!r}; the targets are {known}, and for `compile` sm_80, sm_90 and so on")
+
+
+def gpu_named(name: str) -> GpuTarget | None:
+    match = re.fullmatch(r"sm_([1-9]\d{1,2})", str(name))
+    return GpuTarget(int(match[1])) if match else None
+
+
+def missing_features(target: Target) -> list[str]:
+    """What code for `target` may use that this CPU does not have. Such code must never be loaded."""
+    host = _real_cpu()
+    if architecture_of(target.triple) != architecture_of(host.triple):
+        return [f"the {architecture_of(target.triple)} instruction set"]
+    return sorted(_enabled(target.features) - _enabled(host.features))
+
+
+@functools.cache
+def _real_cpu() -> Target:
+    triple = llvm.get_process_triple()
+    features = llvm.get_host_cpu_features().flatten()
+    if architecture_of(triple) == "aarch64":  # every such CPU has these, but LLVM lists nothing on macOS
+        features = ",".join(filter(None, [features, "+fp-armv8,+neon"]))
+    target = _describe("cpu", triple, llvm.get_host_cpu_name(), features)
+    sizes = {1: target.l1_bytes, 2: target.l2_bytes, 3: target.l3_bytes} | _data_cache_sizes()
+    return replace(target, l1_bytes=sizes[1], l2_bytes=sizes[2], l3_bytes=sizes[3])
+
+
+def _describe(name: str, triple: str, cpu: str, features: str) -> Target:
+    has = _enabled(features)
+    is_arm, is_wide = architecture_of(triple) == "aarch64", has >= _V4
+    return Target(
+        name,
+        triple,
+        cpu,
+        features,
+        vector_bytes=64 if is_wide else 32 if "avx2" in has else 16,
+        registers=32 if is_wide or is_arm else 16,
+        has_fma=is_arm or "fma" in has,
+        has_masks="avx2" in has,
+        has_half_casts=is_arm or "f16c" in has,
+    )
+
+
+def architecture_of(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+def _enabled(features: str) -> Set[str]:
+    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+
+
+def _data_cache_sizes() -> dict[int, int]:
+    """Bytes by level, where Linux tells. Always of CPU 0, so that every process makes the same cache keys."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and (kilobytes := int(size.removesuffix("K"))):
+                sizes[int(level)] = kilobytes << 10
+        except (OSError, ValueError):
+            continue
+    return sizes
