@@ -1,0 +1,51 @@
+"""einkern: a JIT compiler for neural-network ops."""
+
+import importlib as _importlib
+import typing as _typing
+
+from einkern.errors import BoundsError as BoundsError
+from einkern.errors import DeviceError as DeviceError
+from einkern.errors import DivisionError as DivisionError
+from einkern.errors import EinkernError as EinkernError
+from einkern.errors import NotBuiltError as NotBuiltError
+from einkern.errors import ShapeError as ShapeError
+from einkern.errors import TraceError as TraceError
+from einkern.jit.arguments import spec as spec
+from einkern.jit.compiled import Compiled as Compiled
+from einkern.jit.compiled import cache_info as cache_info
+from einkern.jit.op import Op as Op
+from einkern.jit.op import op as op
+from einkern.language import *  # noqa: F403
+from einkern.runtime.threads import get_num_threads as get_num_threads
+from einkern.runtime.threads import set_num_threads as set_num_threads
+from einkern.transforms import grad as grad
+from einkern.transforms import value_and_grad as value_and_grad
+from einkern.transforms import vjp as vjp
+from einkern.transforms import vmap as vmap
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from einkern import aot as aot
+    from einkern import nn as nn
+    from einkern import testing as testing
+    from einkern.interop.cuda.transfers import to_device as to_device
+    from einkern.interop.scalar import scalar as scalar
+    from einkern.jit.bench import bench as bench
+else:
+    # These are imported when they are first used.
+    _PACKAGES = ("aot", "nn", "testing")
+    _HOMES = {"scalar": "interop.scalar", "bench": "jit.bench", "to_device": "interop.cuda.transfers"}
+
+    __all__ = [name for name, value in globals().items() if callable(value) and name[0] != "_"]
+    __all__ += [*_PACKAGES, *_HOMES]
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return _importlib.import_module(f"einkern.{name}")
+        if name in _HOMES:
+            return getattr(_importlib.import_module(f"einkern.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'einkern' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

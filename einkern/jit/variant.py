@@ -1,0 +1,221 @@
+"""An op at one signature: its trace, and the code made from it."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from einkern.errors import NotBuiltError, ShapeError, TraceError
+from einkern.ir import formulas, traverse
+from einkern.ir.gpu import GpuTarget
+from einkern.ir.nodes import Expr, Program, Scan, Scatter, Stage, Symbol, Tensor
+from einkern.ir.target import Target
+from einkern.jit.arguments import Item
+from einkern.jit.compiled import Compiled, build
+from einkern.jit.layout import Layout, NumpyArray, Sizes, result_layout
+from einkern.language import tracing
+from einkern.language.sites import error
+from einkern.language.tree import leaves_like, unflatten
+from einkern.runtime.executable import Executable, require_addressable
+from einkern.runtime.image import Image
+from einkern.runtime.lock import LOCK
+from einkern.runtime.targets import host_target
+
+if TYPE_CHECKING:
+    from einkern.runtime.cuda.driver import Driver
+    from einkern.runtime.cuda.executable import GpuExecutable
+
+Layouts = tuple[Layout, ...]
+Record = Callable[[Sequence[tracing.Parameter]], tracing.Traced]
+
+_LONGEST_TEXT = 120  # of one argument in a message
+
+
+class Request(NamedTuple):
+    """The call that a variant serves, from which a manifest's entry can be written."""
+
+    op: Any  # None for one that a transform derived
+    arguments: dict[str, Any]  # by name, with layouts for leaves
+    layouts: Layouts
+    wanted: tuple[bool, ...] = ()  # the gradients, if the variant is half of one
+
+
+class Variant:
+    """Its outputs are the op's results, then one integer for each run-time check."""
+
+    request: Request | None = None
+
+    def __init__(self, name: str, record: Record, arguments: Layouts, texts: dict[str, str], reason: str):
+        """Calls `record`, under the caller's lock. `texts` shows each argument; `reason` says why this one is new."""
+        self.name, self.arguments, self.texts, self._reason = name, arguments, texts, reason
+        self._record = record
+        parameters = [tracing.Parameter(layout.as_array(slot), layout.weak) for slot, layout in enumerate(arguments)]
+        traced = record(parameters)
+        self.structure, self._checks = traced.structure, traced.checks
+        self._inputs = (*(parameter.array for parameter in parameters), *(array for array, _ in traced.captured))
+        self._frozen = [values for _, values in traced.captured]
+        self.tensors = (*traced.results, *(check.tensor for check in traced.checks))
+        is_dynamic = any(layout.extents for layout in arguments)
+        self._lengths = _dynamic_lengths(traced.results, self.tensors[len(traced.results) :]) if is_dynamic else {}
+        self._assumed = traced.assumed
+        extents = (extent for layout in arguments for extent in layout.extents or () if not isinstance(extent, int))
+        symbols = traverse.subexpressions(*extents, *self._lengths)
+        self.sizes: Sizes = {symbol: symbol.typical for symbol in symbols if isinstance(symbol, Symbol)}
+        self._general: Variant | None = None
+        layouts = [result_layout(t.dtype, t.shape, arguments) for t in self.tensors]
+        self.results, self.checks = tuple(layouts[: len(traced.results)]), tuple(layouts[len(traced.results) :])
+        for layout in () if self.sizes else self.results:
+            require_addressable(layout.size_in_bytes, f"a result of {name}, {layout}")
+        self._builds: dict[tuple[Layouts, Target | GpuTarget], tuple[Compiled, bytes]] = {}
+        self._on_gpus: dict[tuple[Layouts, GpuTarget, Driver], GpuExecutable] = {}
+        self._executables: dict[Layouts, Executable] = {}
+
+    @property
+    def first_output_slot(self) -> int:
+        return len(self._inputs)
+
+    def at(self, arguments: Layouts) -> Variant:
+        """The same trace, for arguments with other strides."""
+        with LOCK:
+            return Variant(self.name, self._record, arguments, self.texts, self._reason)
+
+    def admits(self, sizes: Sizes) -> bool:
+        """Whether the trace holds at `sizes`: its assumptions do, no extent is negative, no maximum is empty."""
+        return (
+            all(size <= symbol.bounds[1] for symbol, size in sizes.items())
+            and not any(formulas.value(gap, sizes) for gap in self._assumed)
+            and all(formulas.value(length, sizes) >= least for length, least in self._lengths.items())
+        )
+
+    def sized(self, sizes: Sizes) -> Variant:
+        """This variant with numbers for its dynamic extents. The two share their trace and their code."""
+        sized = copy.copy(self)
+        sized._general, sized.sizes = self, {symbol: sizes[symbol] for symbol in self.sizes}
+        sized.arguments, sized.results = (tuple(x.at(sizes) for x in group) for group in (self.arguments, self.results))
+        for layout in sized.results:
+            require_addressable(layout.size_in_bytes, f"a result of {self.name}, {layout}")
+        return sized
+
+    @property
+    def general(self) -> Variant:
+        return self._general or self
+
+    def _generalised(self, results: Layouts) -> Layouts:
+        assert self._general
+        triples = zip(results, self.results, self._general.results, strict=True)
+        return tuple(own if given == usual else given.with_extents(own.traced_shape) for given, usual, own in triples)
+
+    def build(self, results: Layouts, target: Target | GpuTarget) -> tuple[Compiled, bytes]:
+        """With its image, as the cache holds it."""
+        if self._general:
+            compiled, payload = self._general.build(self._generalised(results), target)
+            return compiled._at(self.sizes), payload
+        with LOCK:
+            if (results, target) not in self._builds:
+                call = f"{self.name}({', '.join(f'{name}={abridge(text)}' for name, text in self.texts.items())})"
+                reason = self._reason if results == self.results else f"out={abridge(repr(self.assemble(results)))}"
+                if target != host_target():
+                    reason += f", for {target.name}"
+                try:
+                    self._builds[results, target] = build(self.program(results), target, call, reason)
+                except NotBuiltError:
+                    from einkern.aot.misses import not_built
+
+                    raise not_built(self, results, target) from None
+                if notes := os.environ.get("_EINKERN_RECORD"):
+                    from einkern.aot.recorder import note
+
+                    note(self, notes)
+            return self._builds[results, target]
+
+    def load(self, results: Layouts) -> Executable:
+        if self._general:
+            return self._general.load(self._generalised(results))
+        if results not in self._executables:
+            with LOCK:
+                if results not in self._executables:
+                    image = Image.from_bytes(self.build(results, host_target())[1])
+                    self._executables[results] = self.link(image, results)
+        return self._executables[results]
+
+    def load_on_gpu(self, results: Layouts, target: GpuTarget, driver: Driver, stream: int) -> GpuExecutable:
+        """The driver is current."""
+        if self._general:
+            return self._general.load_on_gpu(self._generalised(results), target, driver, stream)
+        key = results, target, driver
+        if key not in self._on_gpus:
+            with LOCK:
+                from einkern.runtime.cuda.executable import GpuExecutable
+                from einkern.runtime.cuda.image import GpuImage
+
+                if key not in self._on_gpus:
+                    image = GpuImage.from_bytes(self.build(results, target)[1])
+                    self._on_gpus[key] = GpuExecutable(image, len(self.arguments), self._frozen, driver, stream)
+        return self._on_gpus[key]
+
+    def link(self, image: Image, results: Layouts, exports: Sequence[str] = ()) -> Executable:
+        symbols = len(self.sizes) + sum(layout.strides.count(None) for layout in self.arguments + results)
+        return Executable(image, len(self.arguments), self._frozen, len(self.tensors), symbols, exports)
+
+    def interpret(self, items: Sequence[Item]) -> Any:
+        inputs = [np.asarray(item, layout.dtype.numpy) for item, layout in zip(items, self.arguments, strict=True)]
+        with LOCK:
+            from einkern.ir.interpreter import interpret
+
+            outputs = interpret(self.tensors, dict(enumerate(inputs + self._frozen)), self.sizes)
+        return self.finish(outputs)
+
+    def finish(self, outputs: Sequence[NumpyArray]) -> Any:
+        """What the op returns, unless a check failed."""
+        count = len(self.results)
+        self.verify(outputs[count:])
+        return self.assemble(outputs[:count])
+
+    def verify(self, outcomes: Sequence[Any]) -> None:
+        for check, outcome in zip(self._checks, outcomes, strict=True):
+            check.verify(int(outcome))
+
+    def assemble(self, results: Sequence[Any]) -> Any:
+        return unflatten(self.structure, results)
+
+    def leaves_of(self, out: Any) -> list[Any]:
+        """The arrays in `out`, in the order of the results."""
+        leaves = leaves_like(self.structure, out)
+        if leaves is None:
+            results = abridge(repr(self.assemble(self.results)))
+            raise error(ShapeError, f"`out` must have the structure of what {self.name} returns: {results}")
+        return leaves
+
+    def program(self, results: Layouts) -> Program:
+        if self._general:
+            return self._general.program(self._generalised(results))
+        outputs = tuple(layout.as_array(slot) for slot, layout in enumerate(results + self.checks, len(self._inputs)))
+        strides = [step for array in self._inputs + outputs for step in array.strides if isinstance(step, Symbol)]
+        return Program(self._inputs, outputs, self.tensors, tuple(dict.fromkeys([*self.sizes, *strides])))
+
+
+def _dynamic_lengths(results: Sequence[Tensor], checks: Sequence[Tensor]) -> dict[Expr, int]:
+    """Each dynamic extent, with the least that it may be."""
+    lengths: dict[Expr, int] = {}
+    for node in traverse.nodes(*results, *checks):
+        extents = [(size, 0) for size in node.shape] if isinstance(node, Tensor) else []
+        if isinstance(node, Stage | Scatter):
+            chooses = isinstance(node, Stage) and node.combiner in ("maximum", "minimum") and node.dtype.kind != "bool"
+            extents += [(axis.extent, int(chooses and node not in checks)) for axis in node.over]
+        elif isinstance(node, Scan):
+            extents.append((node.length, 0))
+        for extent, least in extents:
+            if not isinstance(extent, int):
+                lengths[extent] = max(lengths.get(extent, 0), least)
+    if odd := [length for length in lengths if not formulas.can_spell(length)]:
+        raise error(TraceError, f"an extent must be integer arithmetic on dynamic ones, and {odd[0]} is not")
+    return lengths
+
+
+def abridge(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _LONGEST_TEXT else line[: _LONGEST_TEXT - 3] + "..."
