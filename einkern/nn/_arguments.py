@@ -1,0 +1,119 @@
+"""Checks of the arguments that the ops share. Every error quotes the caller's line."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import einkern as ek
+from einkern import Index, ShapeError, TraceError, Value
+from einkern.language.extents import assume
+from einkern.language.sites import error
+
+Ints: TypeAlias = int | Sequence[int]
+Number: TypeAlias = Value | float  # symbolic if the caller passed it, and a Python number if it is the default
+
+_INSTEAD = {
+    "inplace": "ops never change an argument, so pass it as out= too",
+    "max_norm": "it would change `weight`",
+    "reduce": "use `reduction`",
+    "size_average": "use `reduction`",
+}
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise error(ShapeError, message)
+
+
+def require_of_sizes(condition: bool | Value, message: str) -> None:
+    """Sizes that are dynamic are checked at the call."""
+    if isinstance(condition, Value):
+        assume(condition)
+    else:
+        require(condition, message)
+
+
+def refuse(**given: bool) -> None:
+    """Raises for any of these options of PyTorch's that the caller asked for."""
+    for name, asked in given.items():
+        if asked:
+            hint = f": {_INSTEAD[name]}" if name in _INSTEAD else ""
+            raise error(TraceError, f"the option `{name}` is not supported{hint}")
+
+
+def one_of(name: str, given: Any, choices: Collection[str]) -> None:
+    require(given in tuple(choices), f"`{name}` must be one of {', '.join(map(repr, choices))}, not {given!r}")
+
+
+def integer(name: str, given: Any, least: int | None = None) -> int:
+    try:
+        number = operator.index(given)
+    except TypeError:
+        raise error(TraceError, f"`{name}` takes integers that are known when compiling, not {given!r}") from None
+    require(least is None or number >= least, f"`{name}` must be at least {least}, not {number}")
+    return number
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
+
+
+def each_axis(name: str, given: Any, rank: int) -> tuple[Any, ...]:
+    """One item for each of `rank` axes, from that many or from one for all."""
+    items = as_tuple(given)
+    require(len(items) in (1, rank), f"`{name}` must be one number or a sequence of {rank}, not {given!r}")
+    return items * rank if len(items) == 1 else items
+
+
+def integers(name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
+    return tuple(integer(name, item, least) for item in each_axis(name, given, rank))
+
+
+def probability(name: str, given: Number) -> bool:
+    """Whether it may be above 0. An op that calls this one can pass a run-time scalar, which goes unchecked."""
+    if isinstance(given, Value):
+        return True
+    require(0 <= given <= 1, f"`{name}` must be between 0 and 1, not {given}")
+    return given > 0
+
+
+def is_float(value: Value) -> bool:
+    return value.dtype.kind not in "biu"
+
+
+def require_float(**values: Value) -> None:
+    for name, value in values.items():
+        if not is_float(value):
+            raise error(TraceError, f"`{name}` must hold floats, not {value.dtype}; convert it with .astype")
+
+
+def require_shape(shape: tuple[int, ...], **values: Value | None) -> None:
+    """A symbolic size is left to the subscripts that meet it."""
+    for name, value in values.items():
+        if value is not None:
+            pairs = zip(value.shape, shape, strict=False)
+            same = all(isinstance(a, Value) or isinstance(b, Value) or a == b for a, b in pairs)
+            require(same and value.ndim == len(shape), f"`{name}` must have the shape {shape}, not {value.shape}")
+
+
+def leading_indices(input: Value, rank: int) -> tuple[Index, ...]:
+    """Indices for the batch, if there is one, and the channels of an `input` with `rank` spatial axes."""
+    require(
+        input.ndim - rank in (1, 2),
+        f"`input` must have {rank + 2} axes, or {rank + 1} with no batch, but has the shape {input.shape}",
+    )
+    return ek.indices("n c" if input.ndim == rank + 2 else "c")
+
+
+def is_empty(size: int | Value) -> bool:
+    return isinstance(size, int) and size == 0
+
+
+def like(model: Value, value: Value) -> Value:
+    """`value` in the dtype of `model`. A half type is not rounded unless it has to be converted."""
+    return value if value.dtype == model.dtype else value.astype(model.dtype)
+
+
+def per_channel(vector: Value, rank: int) -> Value:
+    """`vector`, set to broadcast along the axis that comes before `rank` spatial ones."""
+    return vector[(..., *[None] * rank)]
