@@ -1,0 +1,1 @@
+"""Arrays on NVIDIA GPUs, whichever library they come from."""

@@ -1,0 +1,194 @@
+"""An op and its gradient as two programs, the second reading what the first stored.
+
+Both are cut from one trace. The forward half stores the reductions and scans that the gradient reads, unless they are
+larger than all of the op's arguments and results together. All else is computed again, where it fuses.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from einkern.interop.relatives import Mask, linearised
+from einkern.ir import build, formulas, scans, traverse
+from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Stage, Tensor
+from einkern.jit.form import Form
+from einkern.jit.layout import Layout, result_layout
+from einkern.jit.variant import Layouts, Variant
+from einkern.language import tracing, tree
+from einkern.language.checks import Check
+from einkern.language.operands import whole
+from einkern.runtime.lock import LOCK
+
+_LANES = 16  # of the widest vectors
+
+
+class Halves(NamedTuple):
+    """`forward` takes the leaves and returns the results' leaves, then what it stores.
+
+    `backward` takes the `saved` ones of the leaves and those outputs, then a cotangent for each float result. It
+    returns the wanted gradients. No gradient of any order reads a leaf that is not saved.
+    """
+
+    forward: Variant
+    backward: Variant
+    saved: tuple[int, ...]  # numbers come before arrays
+    structure: Hashable  # of the op's results
+    is_float: Mask  # for each of them
+
+
+def halves(form: Form, layouts: Layouts, wanted: Mask) -> Halves:
+    if (general := form.general(layouts)) is None:
+        return _cut(form, layouts, wanted)
+    variant, sizes = general
+    pair: Halves = form.derived(_cut, variant.arguments, wanted)
+    if not (pair.forward.admits(sizes) and pair.backward.admits(sizes)):
+        return _cut(form, layouts, wanted)
+    return pair._replace(forward=pair.forward.sized(sizes), backward=pair.backward.sized(sizes))
+
+
+def _cut(form: Form, layouts: Layouts, wanted: Mask) -> Halves:
+    with LOCK:
+        joint = _Joint(form, layouts, wanted)
+        texts, reason = form.texts(layouts), f"gradients wanted for {[at for at, want in enumerate(wanted) if want]}"
+        outputs = [*joint.results, *(tensor for tensor in joint.stored if tensor not in joint.stand_ins)]
+        forward = joint.variant(f"{form.name}.forward", joint.inputs, layouts, outputs, joint.early, texts, reason)
+        count = len(joint.results)
+        forward.results = (*forward.results[:count], *map(_filling_vectors, forward.results[count:]))
+
+        reads = set(traverse.nodes(*joint.gradients, *(check.tensor for check in joint.early + joint.late)))
+        places = [at for at, array in enumerate(joint.inputs) if array in reads]
+        sources: dict[Tensor, int] = {
+            joint.inputs[at]: at for at in sorted(places, key=lambda at: not layouts[at].weak)
+        }
+        for tensor in joint.stored:
+            sources[tensor] = len(layouts) + outputs.index(joint.stand_ins.get(tensor, tensor))
+        arguments = (*((layouts + forward.results)[at] for at in sources.values()), *joint.cotangents.values())
+        taken = [*sources, *joint.cotangents]
+        backward = joint.variant(f"{form.name}.backward", taken, arguments, joint.gradients, joint.late, texts, reason)
+    forward.request = backward.request = form.request(layouts, wanted)
+    is_float = tuple(result.dtype.is_float for result in joint.results)
+    return Halves(forward, backward, tuple(sources.values()), joint.structure, is_float)
+
+
+class _Joint:
+    """The one trace. Its `late` checks depend on cotangents, and its `early` ones do not."""
+
+    def __init__(self, form: Form, layouts: Layouts, wanted: Mask) -> None:
+        self.cotangents: dict[Tensor, Layout] = {}
+        parameters = [tracing.Parameter(layout.as_array(slot), layout.weak) for slot, layout in enumerate(layouts)]
+        self.inputs = [parameter.array for parameter in parameters]
+
+        def both(*values: Any) -> Any:
+            out, pull = linearised(form, values, wanted)
+            results, self.structure = tree.flatten(out)
+            seeds = [self._cotangent(result, layouts) if result.element.is_float else None for result in results]
+            return results, pull(seeds)
+
+        traced = tracing.trace(both, parameters)
+        self.results, self.gradients = tree.unflatten(traced.structure, traced.results)
+        self._captured, self._assumed = traced.captured, traced.assumed
+
+        order = traverse.nodes(*traced.results, *(check.tensor for check in traced.checks))
+        late = _dependents(order, set(self.cotangents))
+        self.early = tuple(check for check in traced.checks if check.tensor not in late)
+        self.late = tuple(check for check in traced.checks if check.tensor in late)
+        self.stored = self._worth_storing(_dependents(order, set(self.inputs)) - late)
+        self.stand_ins = {source: result for result in self.results if (source := _copied_by(result))}
+
+    def variant(
+        self,
+        name: str,
+        taken: Sequence[Tensor],
+        arguments: Layouts,
+        results: Sequence[Tensor],
+        checks: Sequence[Check],
+        texts: dict[str, str],
+        reason: str,
+    ) -> Variant:
+        """Computes `results`, with an argument in place of each tensor in `taken`."""
+        roots = [*results, *(check.tensor for check in checks)]
+        read = set(_down_to(roots, set(taken)))
+        captured = [(array, values) for array, values in self._captured if array in read]
+
+        def record(parameters: Sequence[tracing.Parameter]) -> tracing.Traced:
+            arrays: dict[Node, Array] = {old: new.array for old, new in zip(taken, parameters, strict=True)}
+            for slot, (array, _) in enumerate(captured, len(parameters)):
+                arrays[array] = Array(slot, array.dtype, array.shape, array.strides, True)
+            moved = _replaced(roots, arrays)
+            return tracing.Traced(
+                moved[: len(results)],
+                tree.flatten(tuple(range(len(results))))[1],
+                tuple((arrays[array], values) for array, values in captured),
+                tuple(check.moved_to(tensor) for check, tensor in zip(checks, moved[len(results) :], strict=True)),
+                self._assumed,
+            )
+
+        return Variant(name, record, arguments, texts, reason)
+
+    def _cotangent(self, result: Any, layouts: Layouts) -> Any:
+        layout = result_layout(result.element, result.extents, layouts)
+        array = layout.as_array(-1 - len(self.cotangents))
+        self.cotangents[array] = layout
+        return whole(array)
+
+    def _worth_storing(self, known_early: set[Node]) -> list[Tensor]:
+        """The last of the eligible tensors on each way to a gradient."""
+        roots = [*self.gradients, *(check.tensor for check in self.late)]
+        room = sum(map(_elements, (*self.inputs, *self.results)))
+        eligible: set[Node] = {
+            node
+            for node, in_loops in scans.loop_variables(*roots).items()
+            if node in known_early and not in_loops and _can_be_stored(node) and _elements(cast(Tensor, node)) <= room
+        }
+        return [cast(Tensor, node) for node in _down_to(roots, eligible) if node in eligible]
+
+
+def _can_be_stored(node: Node) -> bool:
+    """A float extreme must have the very bits of one of its terms, and another program may round those otherwise."""
+    if isinstance(node, Stage):
+        return bool(node.over) and not (node.dtype.is_float and node.combiner in ("maximum", "minimum"))
+    return isinstance(node, Scatter | Scanned)
+
+
+def _filling_vectors(layout: Layout) -> Layout:
+    """Memory between the halves has a fixed order, so a short axis, such as a window's, must not be the innermost."""
+
+    def waste(axis: int) -> float:
+        return -layout.shape[axis] % _LANES / max(layout.shape[axis], 1)
+
+    order = layout.order
+    if len(order) > 1 and waste(order[-1]) > waste(order[-2]) + 0.25:
+        turned = Layout.dense(layout.dtype, layout.shape, (*order[:-2], order[-1], order[-2]))
+        return turned.with_extents(layout.traced_shape)
+    return layout
+
+
+def _copied_by(result: Tensor) -> Tensor | None:
+    match result:
+        case Stage(axes, (), None, Load(source, subscripts, False)) if source.shape == result.shape:
+            if all(axis is subscript or axis.extent == 1 for axis, subscript in zip(axes, subscripts, strict=True)):
+                return source
+    return None
+
+
+def _elements(tensor: Tensor) -> int:
+    return math.prod(map(formulas.typical, tensor.shape))
+
+
+def _dependents(order: Sequence[Node], sources: set[Node]) -> set[Node]:
+    found = set(sources)
+    for node in order:
+        if not found.isdisjoint(node.children):
+            found.add(node)
+    return found
+
+
+def _down_to(roots: Sequence[Node], ends: set[Node]) -> list[Node]:
+    return traverse.postorder(roots, lambda node: () if node in ends else node.children)
+
+
+def _replaced(roots: Sequence[Tensor], arrays: Mapping[Node, Array]) -> tuple[Tensor, ...]:
+    """Every root comes out as a stage, and no scan gives a result that nothing reads any more."""
+    moved = traverse.rewrite(roots, lambda _, original: arrays.get(original))
+    stages = [root if isinstance(root, Stage) and not root.over else build.copy_of(root) for root in moved]
+    return scans.drop_unused_results(stages)

@@ -1,0 +1,213 @@
+"""Ops as autograd functions. Here a leaf is a tensor or a number."""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import is_grad_enabled
+from torch._C import _are_functorch_transforms_active
+from torch.autograd import forward_ad
+
+from einkern.errors import NotBuiltError, TraceError
+from einkern.interop import relatives
+from einkern.interop.halves import halves
+from einkern.interop.pytorch.memory import torch_dtype
+from einkern.interop.pytorch.runner import Runner
+from einkern.interop.relatives import Mask, chosen, spread
+from einkern.jit.arguments import Launch, Leaves, layout_of
+from einkern.jit.form import Form
+from einkern.jit.layout import Layout
+from einkern.jit.variant import Layouts
+from einkern.language.tree import flatten, unflatten
+from einkern.runtime import prebuilt
+
+SYMBOLIC_NUMBERS: dict[type, float] = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
+
+
+def call(form: Form, leaves: Leaves) -> Any:
+    """The results, whatever transforms and modes are in force."""
+    if _are_functorch_transforms_active() or any(map(_has_tangent, leaves)):
+        return _recomputing(form, leaves)
+    if is_grad_enabled() and any(wanted := wanted_among(leaves)):
+        return recorder(form, layouts_of(leaves), wanted)(leaves)
+    return _run(form, leaves)
+
+
+def layouts_of(leaves: Sequence[Any]) -> Layouts:
+    return tuple([layout_of(SYMBOLIC_NUMBERS.get(type(leaf), leaf)) for leaf in leaves])
+
+
+def wanted_among(leaves: Leaves) -> Mask:
+    return tuple([isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves])
+
+
+def runner(form: Form, layouts: Layouts) -> Runner:
+    return Runner(form.variant(layouts))
+
+
+def recorder(form: Form, layouts: Layouts, wanted: Mask, plain: Leaves | None = None) -> Launch:
+    """Runs the op, and leaves a node for its gradient in autograd's graph.
+
+    Given `plain` leaves, it is quicker, and serves only those that are described alike, with no mode in force.
+    """
+    if (step := form.derived(_step_if_any, layouts, wanted)) is None:
+        return functools.partial(_recomputing, form)
+    if plain:
+        step = copy.copy(step)
+        step.forward = step.forward.launch(plain)
+    assemble = assembler(step.structure)
+    return lambda leaves: assemble(_apply_stored(step, *leaves))
+
+
+def assembler(structure: Hashable) -> Callable[[Sequence[Any]], Any]:
+    return operator.itemgetter(0) if structure == flatten(0)[1] else functools.partial(unflatten, structure)
+
+
+def _run(form: Form, leaves: Leaves) -> Any:
+    run = form.derived(runner, layouts_of(leaves))
+    return run.variant.assemble(run(leaves))
+
+
+def _has_tangent(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and forward_ad.unpack_dual(leaf).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def _gradients(form: Form, leaves: Sequence[Any], wanted: Mask, cotangents: Sequence[Any]) -> list[Any]:
+    """One or None for each leaf, by an op that autograd and every transform can follow."""
+    given = tuple([cotangent is not None for cotangent in cotangents])
+    if not any(given):
+        return [None] * len(leaves)
+    backward = form.derived(relatives.pullback, wanted, given)
+    try:
+        return spread(call(backward, (*leaves, *chosen(cotangents, given))), wanted)
+    except NotBuiltError:
+        if sum(given) == 1:
+            raise
+    # A built folder lacks most mixes of many results, but has the gradient of each.
+    parts = [
+        _gradients(form, leaves, wanted, [cotangent if at == only else None for at, cotangent in enumerate(cotangents)])
+        for only in chosen(range(len(given)), given)
+    ]
+    return [sum(terms) if is_wanted else None for is_wanted, *terms in zip(wanted, *parts, strict=True)]
+
+
+class _Step:
+    """The halves of one signature, and what else `_Stored` would work out on every call."""
+
+    def __init__(self, form: Form, layouts: Layouts, wanted: Mask) -> None:
+        self.form, self.layouts, self.wanted = form, layouts, wanted
+        forward, backward, self.saved, self.structure, self.is_float = form.derived(halves, layouts, wanted)
+        self.forward, self.backward = Runner(forward), Runner(backward)
+        self.numbers = [at for at in self.saved if at < len(layouts) and layouts[at].weak]
+        self.tensors = self.saved[len(self.numbers) :]
+        self.results = len(self.is_float)
+        self.places = [-1, *(sum(wanted[:at]) if is_wanted else -1 for at, is_wanted in enumerate(wanted))]
+
+    def leaves(self, saved: Sequence[Any], device: torch.device) -> list[Any]:
+        """With zeros for those that were not saved, which nothing reads."""
+
+        def zeros(layout: Layout) -> Any:
+            if layout.weak:
+                return layout.dtype.numpy.type(0).item()
+            return torch.zeros((), dtype=torch_dtype(layout), device=device).expand(layout.shape)
+
+        known = dict(zip(self.saved, saved, strict=True))
+        return [known[at] if at in known else zeros(layout) for at, layout in enumerate(self.layouts)]
+
+
+def _step_if_any(form: Form, layouts: Layouts, wanted: Mask) -> _Step | None:
+    try:
+        if prebuilt.folders():
+            from einkern.aot.detours import built_gradients
+
+            wanted = built_gradients(form, layouts, wanted)  # autograd drops those that it did not ask for
+        return _Step(form, layouts, wanted)
+    except TraceError:  # an op with no gradient fails when one is asked for, as PyTorch's do
+        return None
+
+
+class _Stored(torch.autograd.Function):
+    """The usual case: one backward pass, which reads what the forward pass stored."""
+
+    @staticmethod
+    def forward(ctx: Any, step: _Step, *leaves: Any) -> Any:
+        outputs = step.forward(leaves)
+        known = [*leaves, *outputs].__getitem__
+        ctx.save_for_backward(*map(known, step.tensors))
+        ctx.kept = step, [*map(known, step.numbers)]
+        if step.results > 1:
+            ctx.set_materialize_grads(False)  # a zero times the infinite slope of an unused result would be NaN
+        return tuple(outputs[: step.results])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        step, numbers = ctx.kept
+        saved, seeds = (*numbers, *ctx.saved_tensors), cotangents
+        is_usual = not (is_grad_enabled() or _are_functorch_transforms_active() or forward_ad._current_level >= 0)
+        if step.results > 1:
+            seeds = tuple([cotangent for cotangent in cotangents if cotangent is not None])
+            is_usual = is_usual and len(seeds) == sum(step.is_float)
+        if is_usual:
+            return tuple(map([*step.backward(saved + seeds), None].__getitem__, step.places))
+        leaves = step.leaves(saved, seeds[0].device if seeds else torch.device("cpu"))
+        return None, *_gradients(step.form, leaves, step.wanted, cotangents)
+
+
+# `Function.apply` spends microseconds on PyTorch's transforms, which never come this way.
+_apply_stored: Callable[..., Any] = super(torch.autograd.Function, _Stored).apply
+
+
+class _Job:
+    """Takes a form into `_Recomputed`, and brings out the structure of its results."""
+
+    structure: Hashable
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+
+    def flattened(self, results: Any) -> tuple[Any, ...]:
+        leaves, self.structure = flatten(results)
+        return tuple(leaves)
+
+
+def _recomputing(form: Form, leaves: Leaves) -> Any:
+    job = _Job(form)
+    results = _Recomputed.apply(job, *leaves)  # type: ignore[no-untyped-call]
+    return unflatten(job.structure, results)
+
+
+class _Recomputed(torch.autograd.Function):
+    """For `torch.func` and forward mode. It saves only the inputs, and each of its rules is another op."""
+
+    @staticmethod
+    def forward(job: _Job, *leaves: Any) -> Any:
+        return job.flattened(_run(job.form, leaves))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        job, *leaves = inputs
+        is_tensor = tuple([isinstance(leaf, torch.Tensor) for leaf in leaves])
+        ctx.form, ctx.is_tensor = job.form, is_tensor
+        ctx.numbers = [None if skipped else leaf for leaf, skipped in zip(leaves, is_tensor, strict=True)]
+        ctx.save_for_backward(*chosen(leaves, is_tensor))
+        ctx.save_for_forward(*chosen(leaves, is_tensor))
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
+        return None, *_gradients(ctx.form, leaves, ctx.needs_input_grad[1:], cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
+        given = tuple([tangent is not None for tangent in tangents[1:]])
+        return tuple(call(ctx.form.derived(relatives.pushforward, given), (*leaves, *chosen(tangents[1:], given))))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], job: _Job, *leaves: Any) -> Any:
+        results = job.flattened(call(job.form.derived(relatives.batched, in_dims[1:]), leaves))
+        return results, (0,) * len(results)

@@ -1,0 +1,72 @@
+"""An op under `torch.compile`. Dynamo traces this file, and puts one call of `_call` in its graph.
+
+That call then meets fake tensors, and leaves `einkern::run` in the forward and backward graphs.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch._dynamo
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_map
+
+from einkern.interop.pytorch.autograd import SYMBOLIC_NUMBERS
+from einkern.jit.op import Op
+from einkern.language.tree import flatten, map_leaves
+
+_IN_GRAPH = (torch.Tensor, int, float, str, torch.dtype)
+_NONE = "\0none"
+
+_kept: dict[str, Any] = {_NONE: None}  # for ever, since a compiled graph may outlive every other reference
+
+
+def capture(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaves = flatten((args, kwargs))[0]
+    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves) or any(map(_could_change, leaves)):
+        return _call_outside_the_graph(op, args, kwargs)
+    results = map_leaves(lambda leaf: None if isinstance(leaf, int) else leaf, _call(_for_graph((op, args, kwargs))))
+    return results if kwargs.get("out") is None else kwargs["out"]
+
+
+def _could_change(leaf: Any) -> bool:
+    options = None if isinstance(leaf, (*_IN_GRAPH, np.ndarray)) else getattr(leaf, "__dataclass_params__", None)
+    return options is not None and not options.frozen
+
+
+def _for_graph(part: Any) -> Any:
+    """What a graph cannot hold becomes its name in `_kept`."""
+    if part is None:
+        return _NONE
+    if isinstance(part, dict):
+        return type(part)([(key, _for_graph(value)) for key, value in part.items()])
+    if isinstance(part, list | tuple):
+        parts = [_for_graph(value) for value in part]
+        return type(part)(*parts) if hasattr(part, "_fields") else parts if isinstance(part, list) else tuple(parts)
+    if isinstance(part, np.ndarray):
+        return torch.as_tensor(part)
+    if isinstance(part, _IN_GRAPH):
+        return part
+    name = f"\0{id(part)}"  # `id` also makes Dynamo guard on which object this is
+    _keep(name, part)
+    return name
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _keep(name: str, part: Any) -> None:
+    _kept[name] = part
+
+
+@torch._dynamo.nonstrict_trace
+def _call(call: Any) -> Any:
+    op, args, kwargs = map_leaves(lambda leaf: _kept.get(leaf, leaf) if isinstance(leaf, str) else leaf, call)
+    out = kwargs.pop("out", None)
+    inputs, constants = op._parameters.split(args, kwargs)
+    constants = map_leaves(lambda leaf: guard_scalar(leaf) if type(leaf) in SYMBOLIC_NUMBERS else leaf, constants)
+    args, kwargs = op._parameters.join(inputs, constants)
+    return tree_map(lambda leaf: 0 if leaf is None else leaf, op(*args, **kwargs, out=out))  # a graph holds no None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_outside_the_graph(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
