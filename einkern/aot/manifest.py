@@ -1,0 +1,142 @@
+"""The TOML file that lists what to build: reading it, checking its keys, and writing it."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import difflib
+import json
+import re
+import tomllib
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from einkern.aot import names
+from einkern.errors import EinkernError
+
+FORMAT = 1
+
+_MOST_BYTES = 16 << 20
+_TOP_KEYS = {"format": int, "targets": list, "paths": list, "op": list}
+_KINDS = {int: "a number", str: "a string", bool: "true or false", list: "an array", dict: "a table"}
+
+
+class ManifestError(EinkernError):
+    """A manifest that cannot be built. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One `[[op]]`, in TOML's own types."""
+
+    name: str = ""
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)
+    literals: dict[str, str] = field(default_factory=dict)
+    objects: dict[str, str] = field(default_factory=dict)
+    backward: bool = False
+    gradients: list[list[int]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "\n".join(["[[op]]", *(f"{key} = {toml(value)}" for key, value in vars(self).items() if value)])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    content: bytes
+    targets: list[str]
+    paths: list[str]
+    entries: list[Entry]
+
+    @staticmethod
+    def read(path: Path) -> Manifest:
+        try:
+            with path.open("rb") as file:
+                content = file.read(_MOST_BYTES + 1)
+            top = _parse(content)
+        except OSError as problem:
+            raise ManifestError(f"{path}: {problem.strerror}") from None
+        except (ValueError, RecursionError) as problem:
+            raise ManifestError(f"{path}: {problem}") from None
+        manifest = Manifest(path, content, top.get("targets", []), top.get("paths", []), [])
+        kinds = {key: type(value) for key, value in dataclasses.asdict(Entry()).items()}
+        for number, table in enumerate(top["op"]):
+            try:
+                _check(table, kinds)
+                if "name" not in table:
+                    raise ValueError('it needs a name, as in name = "module:op"')
+            except ValueError as problem:
+                raise manifest._error(number, table.get("name", "no name"), problem) from None
+            manifest.entries.append(Entry(**table))
+        return manifest
+
+    def searching(self, home: Path) -> AbstractContextManager[None]:
+        """Makes its modules importable. `home` holds the manifest, or the built folder that it is in."""
+        roots = [home, Path.cwd()]
+        return names.searching([*roots, *(root / extra for root in roots for extra in self.paths)])
+
+    @contextmanager
+    def blaming(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as problem:  # an op's body may raise anything
+            raise self._error(number, self.entries[number].name, problem) from problem
+
+    def _error(self, number: int, name: str, problem: BaseException) -> ManifestError:
+        """An error in an op's body keeps the place that it quotes, and loses the quotation."""
+        cause, _, rest = str(problem).partition("\n  at ")
+        if not isinstance(problem, EinkernError | ValueError):
+            cause = f"{type(problem).__name__}: {cause}"
+        site = rest.partition("\n")[0]
+        files = {frame.filename for frame in traceback.extract_tb(problem.__traceback__)}
+        if site.rpartition(":")[0] in files:  # or else it is the line that asked for the build
+            cause += f" (at {site})"
+        return ManifestError(" ".join(f"{self.path}: op {number + 1} ({name}): {cause}".split()))
+
+
+def toml(value: Any) -> str:
+    """On one line, which TOML's writers do not offer for tables."""
+    if isinstance(value, dict):
+        keys = [key if re.fullmatch(r"[\w-]+", key, re.ASCII) else toml(key) for key in value]
+        return "{ " + ", ".join(f"{key} = {toml(part)}" for key, part in zip(keys, value.values(), strict=True)) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(toml, value)) + "]"
+    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    if len(content) > _MOST_BYTES:
+        raise ValueError(f"a manifest may have {_MOST_BYTES >> 20} MiB at most")
+    try:
+        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as problem:
+        line = content.count(b"\n", 0, problem.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file in that encoding") from None
+    top = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+    if top.get("format", FORMAT) != FORMAT:
+        raise ValueError(f"it has format {top['format']!r}, and this einkern reads format {FORMAT}")
+    if isinstance(top.get("op"), dict):
+        raise ValueError("an entry begins with [[op]], in double brackets")
+    _check(top, _TOP_KEYS)
+    if not (top.get("op") and all(isinstance(table, dict) for table in top["op"])):
+        raise ValueError("it lists no op; each begins with a line [[op]]")
+    if not all(isinstance(word, str) for word in top.get("targets", []) + top.get("paths", [])):
+        raise ValueError("`targets` and `paths` are arrays of strings")
+    return top
+
+
+def _check(table: Mapping[str, Any], kinds: Mapping[str, type]) -> None:
+    for key, value in table.items():
+        if key not in kinds:
+            near = difflib.get_close_matches(key.lower(), kinds, 1)
+            hint = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(kinds)}"
+            hint = "it belongs above the first [[op]]" if key in _TOP_KEYS else hint
+            raise ValueError(f"unknown key {key!r}; {hint}")
+        if type(value) is not kinds[key]:
+            raise ValueError(f"`{key}` must be {_KINDS[kinds[key]]}, not {value!r}")

@@ -1,0 +1,38 @@
+"""The `einkern` command."""
+
+from typing import Any
+
+import click
+
+import einkern
+from einkern.cli.cache import cache
+from einkern.cli.check import check
+from einkern.cli.deploy import build, record
+from einkern.cli.info import info
+from einkern.cli.output import examples
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        """What a user can put right is reported without a traceback."""
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (einkern.EinkernError, OSError) as problem:
+            raise click.ClickException(str(problem)) from problem
+
+
+@click.group(
+    cls=_Commands,
+    commands=[build, record, check, cache, info],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples(
+        "einkern record --out kernels.toml -- python train.py",
+        "einkern build kernels.toml --out kernels",
+        "EINKERN_PREBUILT=kernels EINKERN_JIT=0 python train.py",
+    ),
+)
+@click.version_option(einkern.__version__, prog_name="einkern")
+def main() -> None:
+    """Build kernels ahead of time, check them, and look after the cache."""

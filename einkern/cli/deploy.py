@@ -1,0 +1,81 @@
+"""`einkern build` and `einkern record`."""
+
+import contextlib
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from einkern import aot
+from einkern.cli.output import TakesTargets, counted, examples, json_option, print_json, print_table, progress_bar, size
+
+
+@click.command(
+    cls=TakesTargets,
+    epilog=examples(
+        "einkern build kernels.toml --out kernels",
+        "einkern build kernels.toml --out kernels --target x86-64-v3 --target sm_80",
+        "einkern build kernels    # renews the folder after an upgrade",
+    ),
+)
+@click.argument("manifest", type=click.Path(path_type=Path))
+@click.option("--out", "-o", type=click.Path(path_type=Path), metavar="DIR", help="The folder to make or update.")
+@click.option(
+    "--target",
+    "-t",
+    "targets",
+    multiple=True,
+    metavar="TARGET",
+    help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64, sm_80, ... or cpu, for exactly this one. One or several."
+    " Default: the manifest's, or else every level of this architecture.",
+)
+@click.option("--jobs", "-j", type=click.IntRange(min=1), help="Processes to compile in. Default: one for each core.")
+@json_option
+def build(manifest: Path, out: Path | None, targets: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
+    """Compile the ops in MANIFEST into a folder that can be shipped.
+
+    MANIFEST is a TOML file, or a folder that this command made.
+    """
+    start = time.perf_counter()
+    with progress_bar("Compiling") as progress, contextlib.redirect_stdout(sys.stderr):  # modules may print
+        built = aot.build(manifest, out, targets, jobs=jobs, progress=progress)
+    if as_json:
+        return print_json([program._asdict() for program in built])
+    groups: dict[tuple[str, str], list[aot.Built]] = {}
+    for program in sorted(built, key=lambda program: (program.op, program.target)):
+        groups.setdefault((program.op, program.target), []).append(program)
+    rows = [
+        (*place, len(group), sum(each.compiled for each in group), size(sum(each.size for each in group)))
+        for place, group in groups.items()
+    ]
+    print_table(["op", "target", "programs", "compiled", "size"], rows)
+    compiled, seconds = sum(program.compiled for program in built), time.perf_counter() - start
+    click.echo(f"{out or manifest}: {compiled} compiled and {len(built) - compiled} up to date, in {seconds:.1f} s")
+
+
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "einkern record --out kernels.toml -- python train.py --epochs 1", "einkern record -- pytest tests"
+    ),
+)
+@click.option(
+    "--out", "-o", type=click.Path(path_type=Path), default="kernels.toml", show_default=True, help="The manifest."
+)
+@click.argument("command", nargs=-1, required=True)
+def record(out: Path, command: tuple[str, ...]) -> None:
+    """Run COMMAND, and write a manifest of the ops that it ran.
+
+    Its child processes count too. If it fails, so does this, and the manifest is left as it was.
+    """
+    try:
+        recorded = aot.record(command, out)
+    except subprocess.CalledProcessError as failure:
+        status = failure.returncode if failure.returncode > 0 else 128 - failure.returncode
+        click.echo(f"Error: {command[0]} exited with status {status}, so {out} was not written", err=True)
+        sys.exit(status)
+    for problem in recorded.left_out:
+        click.echo(f"Left out: {problem}", err=True)
+    click.echo(f"{out}: {counted(recorded.entries, 'signature')}", err=True)

@@ -1,0 +1,37 @@
+// Runs one compiled program, with no Python: driver WORKSPACE_BYTES SCRATCH_BYTES FILE...
+// Each file is an array, inputs first, and is mapped so that what the program writes stays.
+
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+typedef struct Team Team;
+typedef void Kernel(void** frame, void* scratch, int64_t task);
+struct Team {
+  void (*launch)(Team*, Kernel*, void** frame, int64_t tasks);
+  void* scratch;
+};
+
+void einkern_run(void** frame, Team* team);
+
+static void launch(Team* team, Kernel* kernel, void** frame, int64_t tasks) {
+  for (int64_t task = 0; task < tasks; task++) kernel(frame, team->scratch, task);
+}
+
+static void* allocate(const char* bytes) { return aligned_alloc(4096, (atol(bytes) / 4096 + 1) * 4096); }
+
+int main(int count, char** words) {
+  void* frame[64] = {0};
+  int slot = 0;
+  for (int word = 3; word < count; word++) {
+    int file = open(words[word], O_RDWR);
+    void* array = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (array == MAP_FAILED) return 1;
+    frame[slot++] = array;
+  }
+  frame[slot] = allocate(words[1]);
+  einkern_run(frame, &(Team){launch, allocate(words[2])});
+  return 0;
+}

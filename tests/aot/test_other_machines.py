@@ -1,0 +1,61 @@
+"""Code that was built for another machine is run: at a lower level here, and for AArch64 under qemu-user."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from einkern.runtime import cache, prebuilt
+from einkern.runtime.image import Image
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(1, keepdims=True)
+
+
+def slope(w, x):
+    y = np.tanh(x @ w)
+    return x.T @ (2 * y * (1 - y * y))
+
+
+@pytest.fixture(params=[(np.matmul, (131, 150), (150, 77)), (softmax, (37, 203)), (slope, (45, 33), (70, 45))])
+def case(request):
+    """The op's name, its manifest, its arguments and its result: a tiled contraction, a row reduction, a gradient."""
+    function, *shapes = request.param
+    name = function.__name__.replace("matmul", "product")
+    arrays = [np.random.default_rng(sum(shape)).normal(0, 0.3, shape).astype("float32") for shape in shapes]
+    manifest = f'[[op]]\nname = "flow:{name}"\nargs = {[f"f32{list(shape)}" for shape in shapes]}'
+    return name, manifest, arrays, function(*(array.astype("float64") for array in arrays))
+
+
+def assert_close(found, wanted):
+    assert_allclose(found, wanted, rtol=0, atol=4e-6 * np.abs(wanted).max())
+
+
+def test_the_lowest_level(project, case):
+    name, manifest, arrays, wanted = case
+    project.build(manifest)
+    assert_close(getattr(project.deploy(), name)(*arrays), wanted)
+
+
+def test_aarch64(project, case):
+    assert shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc"), "install what .ci/run installs"
+    _, manifest, arrays, wanted = case
+    project.build(manifest, ["aarch64"])
+    folder = prebuilt.Folder.open(project.kernels)
+    image = Image.from_bytes(
+        cache.load(folder.entry(bytes.fromhex(folder.signatures[0].trace), folder.cpus[0])).payload
+    )
+    Path("kernel.o").write_bytes(image.code)
+    driver = Path(__file__).with_name("driver.c")
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", "-o", "driver", driver, "kernel.o"], check=True)
+
+    files = [f"array{slot}" for slot in range(len(arrays) + 1)]
+    for file, array in zip(files, [*arrays, np.full(wanted.shape, np.nan, "float32")], strict=True):
+        array.tofile(file)
+    sizes = map(str, (image.workspace_bytes, image.scratch_bytes))
+    subprocess.run(["qemu-aarch64", "./driver", *sizes, *files], check=True, timeout=120)
+    assert_close(np.fromfile(files[-1], "float32").reshape(wanted.shape), wanted)
