@@ -1,0 +1,77 @@
+"""Checks many random programs: `python tests/fuzz --help`. A seed names the same program on every machine."""
+
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "cuda"))
+
+import click
+import pytest
+from fuzz import checks
+from fuzz.machines import CPUS, verify_passes
+from fuzz.workers import outcomes
+from fuzz.writer import random_program
+from gpu_checks import allocate_exactly
+from standin import StandIn
+
+import einkern as ek
+
+MACHINES = [*CPUS, "gpu", "interpreter"]
+
+
+def prepare(machine, patch, folder):
+    """Returns the check to run there."""
+    patch.setenv("EINKERN_CACHE_DIR", folder)
+    verify_passes(patch)
+    if machine == "interpreter":
+        return checks.check_interpreter
+    if machine == "gpu":
+        StandIn(folder).replace_nvrtc(patch)
+        allocate_exactly(patch)
+        return checks.check_on_gpu
+    CPUS[machine](patch)
+    return checks.check_on_cpu
+
+
+def search(check, title, program_of, seeds, jobs, seconds):
+    """Reports as it goes, and returns the seeds that failed."""
+    failed = []
+    for done, (seed, problem) in enumerate(outcomes(lambda seed: check(program_of(seed)), seeds, jobs, seconds), 1):
+        if problem:
+            failed.append(seed)
+            click.echo(f"\n{title}: seed {seed} FAILED\n{program_of(seed)}\n{problem}\n")
+        if done % 100 == 0 or done == len(seeds):
+            failures = f"; failed: {' '.join(map(str, sorted(failed)))}" if failed else ""
+            click.echo(f"{title}: {done - len(failed)} of {done} agree, from seed {seeds[0]}{failures}")
+    return failed
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("machines", nargs=-1, type=click.Choice(MACHINES))
+@click.option("--first", type=int, help="The first seed.  [default: a new one]")
+@click.option("--count", default=2000, help="Programs for each machine.")
+@click.option("--dynamic/--static", default=None, help="Programs with a dynamic axis.  [default: every fifth seed]")
+@click.option("--jobs", default=ek.get_num_threads(), help="Processes.")
+@click.option("--seconds", default=120, help="CPU time after which a program counts as hung.")
+def main(machines, first, count, dynamic, jobs, seconds):
+    """Checks random programs on each of MACHINES, or on all of them.
+
+    Compiled code is compared with the interpreter, and the interpreter with PyTorch. The GPU is the stand-in.
+    """
+    first = random.randrange(10**9) if first is None else first
+    failed = []
+
+    def program_of(seed):
+        return random_program(seed, seed % 5 == 4 if dynamic is None else dynamic)
+
+    for machine in machines or MACHINES:
+        with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+            check = prepare(machine, patch, folder)
+            failed += search(check, machine, program_of, range(first, first + count), jobs, seconds)
+    sys.exit(bool(failed))
+
+
+main(prog_name="python tests/fuzz")

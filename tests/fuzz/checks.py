@@ -1,0 +1,88 @@
+"""What must hold of a random program."""
+
+import numpy as np
+
+import einkern as ek
+from einkern.testing.buffers import DENSE, POISONS, Guarded
+from einkern.testing.workspace import call_guarded
+
+
+def check_on_cpu(program):
+    """Compiled code agrees with the interpreter."""
+    if program.lengths:
+        return _check_lengths(program, _run_twice)
+    op, arguments = program.build()
+    wanted = op.reference(*arguments)
+    compare(program, _run_twice(op, *arguments), wanted)
+
+    # Once more, into any arguments that can hold a result.
+    spare = [array for array in arguments if array.ndim]
+    out = []
+    for want in wanted:
+        fitting = [n for n, array in enumerate(spare) if (array.shape, array.dtype) == (want.shape, want.dtype)]
+        out.append(spare.pop(fitting[0]) if fitting else np.empty_like(want))
+    if len(spare) < sum(array.ndim > 0 for array in arguments):
+        compare(program, op(*arguments, out=out), wanted)
+
+
+def _run_twice(op, *arguments):
+    """An ordinary call. One with poison in and round all of its memory must then give the same bits."""
+    results = op(*arguments)
+    poison = POISONS[sum(result.size for result in results) % 2]
+    inputs = [_guarded(array, poison, filled=True) for array in arguments]
+    outputs = [_guarded(array, poison, filled=False) for array in results]
+    assert call_guarded(op, poison, [array for array, _ in inputs], {}, [array for array, _ in outputs]) is None
+    for buffers, may_change in ((inputs, False), (outputs, True)):
+        assert {buffer.stray_write(may_change) for _, buffer in buffers if buffer} <= {None}, "a stray write"
+    for first, (second, _) in zip(results, outputs, strict=True):
+        np.testing.assert_array_equal(second, first, err_msg="among poison")
+    return results
+
+
+def _guarded(array, poison, filled):
+    """With the strides of `array`, so that the same code serves. A view with gaps stays where it is."""
+    order = np.argsort([-stride for stride in array.strides], stable=True)
+    if not array.size or not array.transpose(order).flags.c_contiguous:
+        return array, None
+    buffer = Guarded(array.transpose(order), DENSE, poison, filled)
+    return buffer.array.transpose(np.argsort(order)), buffer
+
+
+def check_interpreter(program):
+    """The interpreter agrees with an implementation of the notation that shares no code with einkern."""
+    from fuzz import eager
+
+    arrays = program.arrays(*program.lengths[:1])
+    compare(program, ek.op(program.function()).reference(*arrays), eager.run(program.function(eager), arrays))
+
+
+def check_on_gpu(program):
+    from gpu_checks import run
+
+    if program.lengths:
+        return _check_lengths(program, run)
+    op, arguments = program.build()
+    # A program may capture all its arrays, so it gets one more, which takes it to the GPU.
+    found = run(ek.op(lambda _, *arguments: op(*arguments)), np.zeros(1), *arguments)
+    compare(program, found, op.reference(*arguments))
+
+
+def _check_lengths(program, call):
+    """At each length, the op with a dynamic axis does what the interpreter does with a static one."""
+    function = program.function()
+    static, dynamic = ek.op(function), ek.op(function, dynamic={"x0": (0,)})
+    for length in program.lengths:
+        arrays = program.arrays(length)
+        try:
+            wanted = static.reference(*arrays)
+        except (ek.ShapeError, ek.BoundsError):
+            if length == program.lengths[0]:
+                raise
+        else:
+            compare(program, call(dynamic, *arrays), wanted)
+
+
+def compare(program, results, wanted):
+    for place, (got, want) in enumerate(zip(results, wanted, strict=True)):
+        scale = max(float(np.abs(want[np.isfinite(want)], dtype=np.float64).max(initial=0)), 1)
+        np.testing.assert_allclose(got, want, 0, program.tolerance * scale, err_msg=f"result {place}", strict=True)

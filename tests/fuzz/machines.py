@@ -1,0 +1,60 @@
+"""The CPUs that random programs are compiled for. Each is a function that takes a `pytest.MonkeyPatch`."""
+
+from dataclasses import replace
+
+from einkern.compiler import pipeline
+from einkern.ir.verifier import verify
+from einkern.runtime import targets
+
+# With these, a program that the interpreter can afford is blocked, merged, packed and split as a large one is.
+TINY_THRESHOLDS = {
+    "cpu.groups._LAUNCH": 10,
+    "cpu.groups._TASK": 1,
+    "cpu.groups._STREAM_START": 8,
+    "cpu.tiling._NEST": 1,
+    "cpu.tiling._PANEL_REUSE": 2,
+    "cpu.streams._LONG_RUN": 16,
+    "cpu.planning._WORTH_TRANSPOSING": 2,
+    "passes.partials._LONG_RUN": 4,
+    "passes.partials._TASK": 128,
+    "passes.partials._LONGEST_CONTRACTION": 40,
+    "passes.partials._CONTRACTION_CHUNK": 8,
+    "passes.partials._FEWEST_ROWS": 2,
+}
+
+
+def verify_passes(patch):
+    run_pass = pipeline.run_pass
+
+    def run_and_verify(rewrite, program):
+        rewritten = run_pass(rewrite, program)
+        verify(rewritten.results)
+        return rewritten
+
+    patch.setattr(pipeline, "run_pass", run_and_verify)
+
+
+def _named(name):
+    return lambda patch: patch.setenv("EINKERN_TARGET", name)
+
+
+def _host_with(patch, **changes):
+    """A target is part of the cache key, so this one's code is never mistaken for the host's."""
+    target = replace(targets.host_target(), **changes)
+    patch.delenv("EINKERN_TARGET", raising=False)
+    patch.setattr(targets, "_real_cpu", lambda: target)
+
+
+def _sixteen_lanes(patch):
+    """The schedule for AVX-512, in whatever instructions the host has: LLVM cuts up the vectors."""
+    _host_with(patch, vector_bytes=64, registers=32)
+
+
+def _tiny(patch):
+    _host_with(patch, l1_bytes=256, l2_bytes=2048, l3_bytes=4096)
+    for name, value in TINY_THRESHOLDS.items():
+        patch.setattr(f"einkern.compiler.{name}", value)
+
+
+_LOWER = [name for name in ("x86-64-v2", "x86-64-v3") if not targets.missing_features(targets.target_named(name))]
+CPUS = {"host": _named("cpu"), **{name: _named(name) for name in _LOWER}, "16-lanes": _sixteen_lanes, "tiny": _tiny}

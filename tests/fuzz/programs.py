@@ -1,0 +1,63 @@
+"""An op as source text that can be pasted into a test, with a recipe for its arguments."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
+import numpy as np
+
+import einkern as ek
+
+
+@dataclass
+class Program:
+    source: str
+    inputs: list  # (shape, dtype, view, least, greatest)
+    smooth: bool
+    lengths: tuple = ()  # the values of `N` to run at, if it has one
+
+    def __repr__(self):
+        return f"{self.source}\ninputs = {self.inputs}\nlengths = {self.lengths}"
+
+    @property
+    def tolerance(self):
+        """As a share of the largest element. A gradient splits ties, and its sums may outgrow whole numbers."""
+        return 1e-4 if self.smooth or "vjp" in self.source else 0
+
+    def function(self, library=ek):
+        scope = {"ek": library, "math": math}
+        exec(self.source, scope)
+        return scope["f"]
+
+    def arrays(self, length=None):
+        rng = np.random.default_rng(0)
+        return [_array(rng, self.smooth, eval(repr(shape), {"N": length}), *rest) for shape, *rest in self.inputs]
+
+    def build(self):
+        """The op and its arguments."""
+        arrays, function = self.arrays(), self.function()
+        captured = [view == "captured" for _, _, view, _, _ in self.inputs]
+
+        def body(*given):
+            rest = iter(given)
+            values = [ek.asarray(a) if frozen else next(rest) for a, frozen in zip(arrays, captured, strict=True)]
+            return function(*values)
+
+        return ek.op(body), [array for array, frozen in zip(arrays, captured, strict=True) if not frozen]
+
+
+def _array(rng, smooth, shape, dtype, view, least, greatest):
+    is_real = smooth and dtype.startswith("float")
+    values = rng.uniform(-1, 1, shape) if is_real else rng.integers(least, greatest + 1, shape)
+    values = np.asarray(values).astype(dtype)
+    if not shape or view in ("dense", "captured"):
+        return values
+    if view in ("transposed", "permuted"):
+        order = np.arange(len(shape))[::-1] if view == "transposed" else rng.permutation(len(shape))
+        return np.ascontiguousarray(values.transpose(order)).transpose(np.argsort(order))
+    if view == "reversed":
+        return np.flip(np.flip(values).copy())
+    room = np.full((*shape[:-1], 2 * shape[-1] + 1), 99, dtype)
+    window = room[..., 1::2] if view == "strided" else room[..., 1 : 1 + shape[-1]]
+    window[...] = values
+    return window

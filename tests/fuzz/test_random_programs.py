@@ -1,0 +1,37 @@
+"""Random programs: seeded and quick here. `make fuzz` runs many more."""
+
+import os
+
+import pytest
+from fuzz.checks import check_interpreter, check_on_cpu
+from fuzz.machines import CPUS
+from fuzz.writer import programs, random_program
+from hypothesis import HealthCheck, given, settings
+
+COUNTS = {"host": 15, "x86-64-v2": 15, "x86-64-v3": 5, "16-lanes": 15, "tiny": 50}
+SEARCH = int(os.environ.get("EINKERN_SEARCH", "0"))
+SETTINGS = settings(derandomize=not SEARCH, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+@pytest.mark.parametrize(
+    ("machine", "seed"), [(name, 1000 * place + n) for place, name in enumerate(CPUS) for n in range(COUNTS[name])]
+)
+def test_compiled_code_agrees_with_the_interpreter(machine, seed, monkeypatch):
+    CPUS[machine](monkeypatch)
+    program = random_program(seed, dynamic=seed % 5 == 4)
+    print(program)
+    check_on_cpu(program)
+
+
+@settings(SETTINGS, max_examples=20 * (SEARCH or 1))
+@given(programs() | programs(dynamic=True))
+def test_programs_from_hypothesis(program):
+    check_on_cpu(program)
+
+
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_the_interpreter_agrees_with_pytorch(first):
+    for seed in range(first, first + 10):
+        program = random_program(seed, dynamic=seed % 5 == 4)
+        print(program)
+        check_interpreter(program)
