@@ -1,0 +1,138 @@
+"""The benchmarks' machinery, on small shapes and made-up times. Nothing here is timed."""
+
+import re
+import shutil
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import chart
+import contest
+import entries
+import held_out
+import numpy as np
+import pytest
+import report
+import runner
+import scaling
+import sweep
+import targets
+import workloads
+from contest import CHANNELS_LAST, EAGER, JAX, NUMBA, ONNX, OURS, Contender, Outcome, WrongResultError
+from torch.utils.flop_counter import FlopCounterMode
+
+SMALL = {work.name: work for work in (*workloads.suite(small=True), *held_out.suite(small=True))}
+
+
+def race_of(name, *peers):
+    return entries.workload_race(SMALL[name], {EAGER, CHANNELS_LAST, *peers})
+
+
+def outcome(name, group, first_call=0.1, **milliseconds):
+    names = {"ours": OURS, "eager": EAGER, "last": CHANNELS_LAST, "jax": JAX, "onnx": ONNX}
+    rounds = {names[key]: [ms / 1e3] * 3 for key, ms in milliseconds.items()}
+    return Outcome(name, group, first_call, 0, {}, rounds, floor=0.5e-3, bound="FMA")
+
+
+OUTCOMES = [
+    outcome("quick", "vendor", ours=1, eager=8, last=4, jax=400),
+    outcome("slow", "vendor", first_call=4, ours=2, eager=1),
+    outcome("net", "network", first_call=9, ours=10, eager=20, last=15, onnx=8),
+]
+
+
+@pytest.mark.parametrize("name", ["max_pool_train", *(work.name for work in held_out.suite())])
+def test_einkern_and_pytorch_pass_the_check(name):
+    checked, calls = contest.check(race_of(name))
+    assert checked.dropped == {}
+    assert list(calls) == [EAGER, *[CHANNELS_LAST] * SMALL[name].images, OURS]
+
+
+def test_the_numba_baseline_passes_the_check():
+    checked, calls = contest.check(race_of("correlation_train", NUMBA))
+    assert checked.dropped == {} and NUMBA in calls
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda x: x * 1.001, lambda x: x[None], lambda x: x * np.nan], ids=["value", "shape", "nan"]
+)
+def test_a_wrong_gradient_is_never_timed(spoil):
+    race = race_of("perceptron_train")
+    *right, last = race.ours()
+    wrong = [*right, spoil(last)]
+    checked, calls = contest.check(replace(race, peers={**race.peers, JAX: lambda: Contender(lambda: wrong)}))
+    assert list(calls) == [EAGER, OURS] and "relative error" in checked.dropped[JAX]
+    with pytest.raises(WrongResultError):
+        contest.check(replace(race, ours=lambda: wrong))
+
+
+def test_a_race_that_fails_is_reported():
+    record = runner.run_all(["matmul"], lambda name: replace(race_of(name), ours=lambda: [np.zeros(3)]))
+    assert record.status == 1 and "matmul failed" in report.losses(record.outcomes, record.failures)
+
+
+@pytest.mark.parametrize(
+    "name", ["linear_gelu", "conv7x7_stride2", "row_conv_train", "convnet_train", "perceptron_train"]
+)
+def test_flops_agree_with_pytorchs_count(name):
+    with FlopCounterMode(display=False) as counter:
+        race = race_of(name)
+        before = counter.get_total_flops()
+        race.peers[EAGER]().call()
+    assert counter.get_total_flops() - before == race.flops
+
+
+def test_the_ratio_is_against_the_fastest_pytorch_variant_alone():
+    assert [(each.rival, each.ratio) for each in OUTCOMES] == [(CHANNELS_LAST, 4), (EAGER, 0.5), (CHANNELS_LAST, 1.5)]
+    row = "| quick | 1.00 | 8.00 | 4.00 | **4.00x** | 400 (400x) |  | 50% of FMA | 0.10 s |"
+    assert row in report.results(OUTCOMES).splitlines()
+
+
+def test_verdicts():
+    assert [(verdict.measured, verdict.met) for verdict in targets.verdicts(OUTCOMES)] == [
+        ("1.41x", True),
+        ("0.50x", False),
+        ("2.00x", True),
+        ("0.80x", False),
+        ("2.05 s", False),
+        ("4.00 s", False),
+    ]
+
+
+def test_losses_name_every_faster_peer_and_a_busy_machine():
+    assert report.losses([replace(OUTCOMES[0], disturbance=1), *OUTCOMES[1:]], {}).splitlines() == [
+        "- slow: einkern has 0.50 of the speed of eager.",
+        "- net: einkern has 0.80 of the speed of ONNX Runtime.",
+        "- **The machine was busy**, so do not trust the times of quick.",
+    ]
+
+
+def test_the_chart_labels_each_workload():
+    labels = {element.text for element in ElementTree.fromstring(chart.draw(OUTCOMES)).iter()}
+    assert {"quick", "4.00x", "slow", "0.50x", "net", "1.50x"} <= labels
+
+
+def test_publishing_rewrites_only_the_sections_of_the_page(tmp_path):
+    def prose(page):
+        return re.sub(r"<!-- (\S+) -->.*<!-- /\1 -->", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+    page = shutil.copy(report.PAGE, tmp_path / "page.md")
+    names = ["setting", "summary", "chart", "losses", "results", "held-out", "scaling"]
+    for age in ("stale", "fresh"):
+        report.publish({name: f"{age} figures" for name in names}, page)
+    text = page.read_text(encoding="utf-8")
+    assert text.count("fresh figures") == len(names) and "stale figures" not in text
+    assert prose(page) == prose(report.PAGE)
+    with pytest.raises(ValueError, match="lacks the markers"):
+        report.publish({"unknown": ""}, page)
+
+
+def test_scaling_repeats_the_batch_and_not_the_weights():
+    small, large = scaling.checked_sizes(SMALL["layer_norm_train"])
+    assert [len(b) // len(a) for a, b in zip(small.arguments, large.arguments, strict=True)] == [10, 10, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [sweep.TILES, sweep.BLOCKS])
+def test_a_sweep_compiles_different_code_for_each_candidate(kind):
+    work = replace(SMALL["matmul"], shapes=[(150, 150)] * 2)
+    found = next(sweep.sweeps(work, kind, 3))
+    assert len({trial.op.compile(None, *work.inputs()).source for trial in found.trials}) == 3
