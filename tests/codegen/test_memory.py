@@ -74,6 +74,27 @@ def test_one_condition_may_guard_every_lane(target, is_open):
     assert results.tolist() == expected
 
 
+@pytest.mark.parametrize("dtype", [INT32, FLOAT32, INT64, FLOAT64], ids=str)
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_mask_that_leaves_a_whole_register_empty(target, dtype, lanes, gathers):
+    positions, zero = Lanes(tuple(range(lanes)), INT32), affine.index(0)
+    below = apply("lt", positions, Fetch(argument(2, INT32), zero, None, 1))
+    runs = [(0, 1), (0, lanes // 4), (0, lanes // 2), (lanes // 2, lanes), (lanes - 1, lanes)]
+    flags = np.array([[start <= lane < stop for lane in range(lanes)] for start, stop in runs])
+    writes = []
+    for row in flags:
+        mask = apply("and", below, Lanes(tuple(map(int, row)), BOOL))
+        values = [Fetch(argument(slot, dtype), positions if gathers else zero, mask, lanes) for slot in (0, 3)]
+        writes.append(Write(argument(1, dtype), affine.index(lanes * len(writes)), apply("add", *values)))
+    run = load(Plan(4, (), tuple(kernel(Store((write,))) for write in writes)), target)
+    for limit in (1, lanes - 1, lanes):
+        results = np.full(flags.shape, 99, dtype.numpy)
+        values = fenced(counting(limit, dtype), at_end=True)
+        run(values, results, np.array([limit], np.int32), values)
+        np.testing.assert_array_equal(results, 2 * counting(lanes, dtype) * (flags & (np.arange(lanes) < limit)))
+
+
 def test_strided_reads_and_shuffles(target):
     source, out = argument(0, FLOAT32), argument(1, FLOAT32)
     strided = Fetch(source, apply("add", affine.index(9), Lanes((0, -3, -6), INT64)), None, 3)

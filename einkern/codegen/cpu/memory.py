@@ -12,7 +12,7 @@ LONGEST_GUARDED = 64  # lanes
 ZEROS = f"@zeros = private unnamed_addr constant [{LONGEST_GUARDED} x i64] zeroinitializer"
 STREAM_FENCE = "call void @llvm.x86.sse.sfence()"
 
-LaneMask: TypeAlias = Value | tuple[bool, ...]  # a tuple is known when compiling
+LaneMask: TypeAlias = Value | tuple[bool, ...]  # a plain tuple is known when compiling
 
 
 class Mask(NamedTuple):
@@ -24,26 +24,22 @@ class Mask(NamedTuple):
 
 def load(f: Function, pointer: Value, dtype: DType, lanes: int, mask: Mask) -> Value:
     """`pointer` is that of the first lane, or a vector with one for each."""
-    if isinstance(mask.each, tuple) and not any(mask.each):
+    if _is_empty(mask.each):
         return constant(0, element_of(dtype), lanes)
-    if full := _shortcut(f, pointer, dtype, mask.each, is_store=False):
-        result = {dtype: _load(f, pointer, dtype, lanes, Mask((True,) * lanes, full))}
-        with f.branch(f.binary("xor", full, True), result):
-            result[dtype] = _load(f, pointer, dtype, lanes, mask)
-        value = result[dtype]
-    else:
-        value = _load(f, pointer, dtype, lanes, mask)
+    value = _load(f, pointer, dtype, lanes, mask)
     return f.compare("ne", value, 0) if dtype is BOOL else value
 
 
 def store(f: Function, pointer: Value, dtype: DType, value: Value, mask: Mask) -> None:
-    if isinstance(mask.each, tuple) and not any(mask.each):
+    if _is_empty(mask.each):
         return
     value = f.convert("zext", value, stored_element_of(dtype))
-    if full := _shortcut(f, pointer, dtype, mask.each, is_store=True):
-        _store(f, pointer, dtype, value, Mask((True,) * value.lanes, full))
-        mask = Mask(mask.each, f.binary("xor", full, True))
-    _store(f, pointer, dtype, value, mask)
+    with f.branch(mask.guard, {}) if mask.guard else nullcontext():
+        if run := _plain_run(f, pointer, dtype, mask.each, is_store=True):
+            f.do(f"store {f.shuffle([value], run)}, {_at(f, pointer, dtype, run.start)}, align {dtype.size}")
+        else:
+            name = _masked("store" if pointer.lanes == 1 else "scatter", value, pointer)
+            f.do(f"call void @{name}({value}, {_aligned(pointer, dtype)}, {_as_value(mask.each)})")
 
 
 def prefetch(f: Function, pointer: Value) -> None:
@@ -71,30 +67,25 @@ def _load(f: Function, pointer: Value, dtype: DType, lanes: int, mask: Mask) -> 
         return f.shuffle([value, constant(0, element, len(run))], picks)
     zero = constant(0, element, lanes)
     name = _masked("load" if pointer.lanes == 1 else "gather", zero, pointer)
-    return f.call(name, [_aligned(pointer, dtype), _as_value(mask.each), zero], element, lanes)
+    return f.call(name, [_aligned(pointer, dtype), _opaque(f, mask.each, dtype), zero], element, lanes)
 
 
-def _store(f: Function, pointer: Value, dtype: DType, value: Value, mask: Mask) -> None:
-    with f.branch(mask.guard, {}) if mask.guard else nullcontext():
-        if run := _plain_run(f, pointer, dtype, mask.each, is_store=True):
-            f.do(f"store {f.shuffle([value], run)}, {_at(f, pointer, dtype, run.start)}, align {dtype.size}")
-        else:
-            name = _masked("store" if pointer.lanes == 1 else "scatter", value, pointer)
-            f.do(f"call void @{name}({value}, {_aligned(pointer, dtype)}, {_as_value(mask.each)})")
+def _opaque(f: Function, mask: LaneMask, dtype: DType) -> Value:
+    """On AVX2, LLVM loads every lane of a register whose mask it finds to be empty only late. The fence hides that."""
+    if not isinstance(mask, Value) or f.target.has_avx512 or not _masks_are_fast(f, dtype, is_store=False):
+        return _as_value(mask)
+    bits = f"i{8 * dtype.size}"
+    signs = f.convert("bitcast", f.convert("sext", mask, bits), "float" if dtype.size == 4 else "double")
+    return f.compare("slt", f.convert("bitcast", f.intrinsic("arithmetic.fence", signs), bits), 0)
+
+
+def _is_empty(mask: LaneMask) -> bool:
+    return not isinstance(mask, Value) and not any(mask)
 
 
 def _masks_are_fast(f: Function, dtype: DType, is_store: bool) -> bool:
     # AVX2 masks only wide elements, and its masked stores are microcoded on many of AMD's cores.
     return f.target.has_avx512 or (f.target.has_masks and dtype.size >= 4 and not is_store)
-
-
-def _shortcut(f: Function, pointer: Value, dtype: DType, mask: LaneMask, is_store: bool) -> Value | None:
-    """Whether every lane is on, if testing that is worth it: such masks are mostly full, away from the edges."""
-    if isinstance(mask, tuple) or pointer.lanes > 1 or mask.lanes > LONGEST_GUARDED:
-        return None
-    if _masks_are_fast(f, dtype, is_store):
-        return None
-    return f.call(f"llvm.vector.reduce.and.{mask.suffix}", [mask], "i1")
 
 
 def _plain_run(f: Function, pointer: Value, dtype: DType, mask: LaneMask, is_store: bool) -> range | None:

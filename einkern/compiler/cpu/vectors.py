@@ -128,6 +128,8 @@ class Vectoriser:
             if node.op == "cast" and node.dtype is not BOOL:
                 return build.cast(self._integer(node.args[0], point, INT32), node.dtype)
         args = [self._at(arg, point) for arg in node.args]
+        if node.op == "and" and node.dtype is BOOL and not node.reads:
+            return _both(*args)
         if isinstance(node.op, External):
             # A user's function sees only real arguments: the spare lanes repeat the first.
             args = [build.where(self.active(point), arg, _reorder(arg, [0] * self.lanes)) for arg in args]
@@ -301,10 +303,18 @@ def _prefix(count: int, lanes: int) -> Expr:
 
 
 def _both(first: Expr, second: Expr) -> Expr:
-    if first is build.TRUE:
-        return second
-    if isinstance(first, Lanes) and isinstance(second, Lanes):
-        return Lanes(tuple(map(min, first.values, second.values)), BOOL)
+    """What is known of each lane comes last, as one constant."""
+    match first, second:
+        case Lanes(), Lanes():
+            return Lanes(tuple(map(min, first.values, second.values)), BOOL)
+        case Apply("and", (rest, Lanes() as known)), Lanes():
+            return _both(rest, _both(known, second))
+        case Apply("and", (rest, Lanes() as known)), _:
+            return _both(_both(rest, second), known)
+        case _, Apply("and", (rest, Lanes() as known)):
+            return _both(_both(first, rest), known)
+        case Lanes(), _:
+            return build.apply("and", second, first)
     return build.apply("and", first, second)
 
 
