@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from einkern.compiler.measures import has_reuse, length
 from einkern.ir import traverse
@@ -12,7 +13,10 @@ from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scan, Tensor
 
 @dataclass(frozen=True)
 class Tile:
-    """How many values of each axis one step of a nest computes. Those of `vector` lie across the lanes."""
+    """How many values of each axis one step of a nest computes. Those of `vector` lie across the lanes.
+
+    Beside a vector of outputs there may be one whole axis of the reduction, along which a read slides.
+    """
 
     sizes: dict[Axis, int] = field(default_factory=dict)
     vector: Axis | None = None
@@ -66,7 +70,7 @@ class Nest:
         stops = self.reduction.stops.values() if self.reduction else ()
         return frozenset(self.colliding or ()).union(*(stop.axes for stop in stops))
 
-    @property
+    @cached_property
     def reuses(self) -> bool:
         """Whether it is a contraction: a reduction that reads each of its elements many times."""
         return self.reduction is not None and has_reuse(self.reduction.body, self.axes + self.over)

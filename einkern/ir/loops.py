@@ -100,9 +100,13 @@ class Register(Expr):
 
 
 class Assign(NamedTuple):
-    """Computes every value, then sets every register. A scalar value is broadcast."""
+    """Computes every value in order, then sets every register to the last of its own. A scalar is broadcast."""
 
     pairs: tuple[tuple[Register, Expr], ...]
+
+
+class Reload(NamedTuple):
+    """A hint that what is fetched after this is read afresh, and not kept in a register from before."""
 
 
 class Write(NamedTuple):
@@ -148,7 +152,7 @@ class Special:
     """A statement that only some targets have."""
 
 
-Statement: TypeAlias = Assign | Store | Prefetch | Loop | When | Special
+Statement: TypeAlias = Assign | Store | Prefetch | Reload | Loop | When | Special
 Block: TypeAlias = tuple[Statement, ...]
 
 

@@ -124,6 +124,8 @@ class _Printer:
             case loops.Assign(pairs):
                 for (register, _), text in zip(pairs, self.define([value for _, value in pairs]), strict=True):
                     self.line(f"{self._name(register)} := {text}")
+            case loops.Reload():
+                self.line("reload")
             case loops.Prefetch(places):
                 self.define([offset for _, offset in places])
                 for buffer, offset in places:

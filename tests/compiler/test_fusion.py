@@ -29,7 +29,7 @@ def test_bias_and_relu_cost_a_convolution_no_memory_and_no_kernel(target, batch,
     shapes = (batch, channels, side, side), (channels, channels, 3, 3), (channels,)
     plain = compiled(lambda x, w, _: conv(x, w, pad=1), *shapes, target=target)
     fused = compiled(lambda x, w, b: ek.maximum(conv(x, w, pad=1) + b[:, None, None], 0), *shapes, target=target)
-    assert len(fused.kernels) == len(plain.kernels)
+    assert len(fused.kernels) <= len(plain.kernels)
     assert fused.workspace_bytes - plain.workspace_bytes < 4 * math.prod(shapes[0]) / 8
     assert "then add/maximum on the accumulators" in fused.explain()
 

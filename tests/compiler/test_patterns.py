@@ -208,3 +208,45 @@ def test_transposing_registers(dtype, height, width):
     matrix = np.arange(height * width).reshape(height, width) - 128
     columns = shuffles.transpose([Lanes(tuple(row), dtype) for row in matrix.tolist()])
     assert list(map(lanes, columns)) == matrix.T.tolist()
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "options"),
+    [
+        ((2, 8, 13, 29), (8, 8, 3, 3), {"pad": 1}),
+        ((1, 16, 9, 37), (16, 8, 5, 5), {"pad": 2, "groups": 2}),
+        ((2, 16, 17, 41), (16, 8, 3, 3), {"pad": 1, "stride": 2, "groups": 2}),
+        ((2, 3, 23, 21), (3, 1, 7, 7), {"pad": 3, "groups": 3}),
+    ],
+)
+def test_sliding_reads(machine, shape, weights, options):
+    def theirs(x, w):
+        return F.conv2d(x, w, None, options.get("stride", 1), options["pad"], 1, options.get("groups", 1))
+
+    check_gradients(partial(conv, **options), theirs, normal(*shape), normal(*weights, seed=1))
+
+
+def test_a_tile_takes_all_the_taps_of_a_sliding_read():
+    assert "7 of p1 x 3 of i1 x" in explained(partial(conv, pad=1), (8, 512, 7, 7), (512, 512, 3, 3)).explain()
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_sliding_reads_sum_in_one_order_wherever_an_output_lies(machine, direction):
+    def body(x, w):
+        k, c, s = ek.indices("k c s")
+        q = ek.index("q", x.shape[1] - 4)
+        return ek.tensor((q, k), ek.sum(x[c, q + 2 + direction * (s - 2)] * w[c, s, k], over=(c, s)))
+
+    periodic = np.tile(normal(40, 7), 15)
+    out = ek.op(body)(periodic, normal(40, 5, 8, seed=1))
+    np.testing.assert_array_equal(out[:-7], out[7:])
+
+
+def test_a_broadcast_operand_that_jumps_is_copied_in_rows(machine):
+    a, b = normal(301, 263), normal(301, 131, seed=1)
+    assert_close(ek.op(lambda a, b: a.T @ b)(fenced(a, True), fenced(b, True)), a.T.astype(float) @ b)
+
+
+def test_a_broadcast_operand_is_copied_only_if_it_jumps():
+    assert explained(lambda a, b: a.T @ b, (911, 1013), (911, 877)).explain().count("= pack") == 2
+    assert explained(lambda a, b: a @ b, (1013, 911), (911, 877)).explain().count("= pack") == 1

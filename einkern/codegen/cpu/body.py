@@ -16,7 +16,7 @@ from einkern.codegen.cpu.instructions import compute
 from einkern.codegen.cpu.values import Value, constant, constants, element_of, identifier, stored_element_of
 from einkern.ir import affine
 from einkern.ir.dtypes import INT64
-from einkern.ir.loops import Assign, Block, Buffer, Fetch, Lanes, Loop, Prefetch, Register, Shuffle, Store, When
+from einkern.ir.loops import Assign, Block, Buffer, Fetch, Lanes, Loop, Prefetch, Register, Reload, Shuffle, Store, When
 from einkern.ir.nodes import Affine, Apply, Axis, Const, Expr, Symbol
 from einkern.ir.traverse import postorder
 
@@ -58,6 +58,8 @@ class Body:
                 case Prefetch(places):
                     for buffer, offset in places:
                         memory.prefetch(self.function, self._address(buffer, offset))
+                case Reload():
+                    self.function.do('fence syncscope("singlethread") seq_cst')
                 case Loop():
                     self._loop(statement)
                 case When(condition, body):

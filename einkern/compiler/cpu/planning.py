@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
+from einkern.compiler.cpu.copies import takes_panel, takes_rows
 from einkern.compiler.cpu.edges import stopping_early
-from einkern.compiler.cpu.tiling import choose_tile, takes_panel
+from einkern.compiler.cpu.tiling import choose_tile
 from einkern.compiler.layouts import Layout
 from einkern.compiler.measures import elements, has_reuse, instructions, known, length, volume
 from einkern.compiler.nests import Nest, Tile
@@ -94,7 +95,7 @@ class Planner(Sequencer):
         stage, subscripts = operand.as_stage(sorted(operand.basis, key=depth), tile.vector)
         panel = tile.size(tile.vector) if tile.vector and takes_panel(operand, reader, tile) else 0
         shaped = merge_axes(Reshaped(stage, stage, {axis: axis for axis in stage.axes}, None), neighbours)
-        stage, is_ordered = shaped.stage, tile.vector in operand.value.axes
+        stage, is_ordered = shaped.stage, tile.vector in operand.value.axes or takes_rows(operand, reader, tile)
         key = (self._spelling(stage), is_ordered, panel)
         if key not in self.packs:
             stage = self.packs[key] = Distinct.like(stage)

@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from einkern.compiler.cpu.edges import in_the_middle
+from einkern.compiler.cpu.slides import Slide
 from einkern.compiler.cpu.vectors import MOST_WINDOWS, SHORTEST_TRANSPOSE
 from einkern.compiler.layouts import ALIASING_STRIDE, Storage
 from einkern.compiler.measures import instructions, length, round_up
@@ -18,6 +19,8 @@ from einkern.ir.target import Target
 # Cycles, on a core that issues two vector instructions and two loads in each.
 INSTRUCTION, STORE, LATENCY, _GUARD = 0.5, 1.0, 4.0, 2.0
 _LOAD, VECTOR, _SHIFTED = 0.5, 1.0, 1.5  # a scalar; a vector, which may come from L2; one that straddles two lines
+_TAP = 0.15  # for each of the steps that a tile takes at once, since each waits for the one before
+_CROWDING = 1.15  # on the loads of a contraction, which compete with its arithmetic to be issued
 _TRANSPOSE, _GATHER, _SCATTER = 5.0, 4.0, 6.0  # for a vector; for a lane; for a lane
 _CONFLICT, _CONFLICTING_ROWS = 2.0, 64  # for a read that goes down more than so many rows in the same cache sets
 _WIDEST_PATTERN = 8  # vectors in a tile whose lanes follow a pattern
@@ -33,23 +36,28 @@ class Work:
     crossed: list[tuple[frozenset[Axis], Axis, float]] = field(default_factory=list)
     aliasing: set[Axis] = field(default_factory=set)
     distant: set[Expr] = field(default_factory=set)  # unrolling these takes vectors from far apart
-    conflicts: int = 0  # reads that step through so few cache sets that no other tile finds their lines again
+    conflicts: float = 0  # reads that step through so few cache sets that no other tile finds their lines again
     period: int = 1  # a tile this wide sees the same pattern of lanes every time
+    slides: list[Slide] = field(default_factory=list)
 
-    def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0) -> float:
-        def total(costs: dict[frozenset[Axis], float]) -> float:
-            return sum([cost * repeats(axes) for axes, cost in costs.items()])
-
-        def repeats(axes: frozenset[Axis]) -> float:
-            return math.prod([count for axis, count in instances.items() if axis in axes])
-
-        compute, memory = total(self.compute), total(self.memory)
+    def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0, taps: int = 1) -> float:
+        compute = sum([cost * _repeats(axes, instances) for axes, cost in self.compute.items()])
+        memory = sum([cost * self.distinct(axes, instances) for axes, cost in self.memory.items()])
         for axes, along, cost in self.crossed:
             rows = instances.get(along, 1)
-            compute += repeats(axes) * (_TRANSPOSE * (1 + lanes / rows) / 2 if rows >= SHORTEST_TRANSPOSE else cost)
+            each = _TRANSPOSE * (1 + lanes / rows) / 2 if rows >= SHORTEST_TRANSPOSE else cost
+            compute += _repeats(axes, instances) * each
         if any(instances.get(axis, 1) > 8 for axis in self.aliasing):
             memory *= 2
-        return max(compute, memory, floor) + 0.1 * (compute + memory) + 0.3 + _CONFLICT * self.conflicts
+        overhead = 0.3 + _CONFLICT * self.conflicts + _TAP * (taps > 1)
+        return max(compute, memory, floor * taps) + 0.1 * (compute + memory) + overhead * taps
+
+    def distinct(self, axes: frozenset[Axis], instances: dict[Axis, float]) -> float:
+        """How many times a tile does the access that depends on `axes`."""
+        for slide in self.slides:
+            if slide.tap in instances and slide.load.axes == axes:
+                return _repeats(axes, instances) * slide.share(instances)
+        return _repeats(axes, instances)
 
     def alone(self, lanes: int) -> float:
         """The cycles of one instance, in a nest that is free to transpose."""
@@ -107,6 +115,8 @@ class Prices:
         if fuses and body not in packed:
             work.compute[body.axes] -= INSTRUCTION
         work.compute[everything] += INSTRUCTION * (1 if combiner in ("add", "mul") else 2)
+        for axes in work.memory if self.reuses else ():
+            work.memory[axes] *= _CROWDING
         finish.compute[everything] += INSTRUCTION
         if self.vector in self.nest.over:
             finish.compute[frozenset(self.nest.axes)] += 3 * INSTRUCTION * math.log2(self.lanes)
@@ -146,6 +156,10 @@ class Prices:
             work.crossed.append((axes, max(along, key=length), cost))
         else:
             work.compute[axes] += cost
+
+
+def _repeats(axes: frozenset[Axis], instances: dict[Axis, float]) -> float:
+    return math.prod([count for axis, count in instances.items() if axis in axes])
 
 
 def _period(offset: Expr, vector: Axis, lanes: int) -> int:

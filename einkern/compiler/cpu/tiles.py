@@ -7,6 +7,7 @@ from functools import reduce
 
 from einkern.compiler.cpu import shuffles
 from einkern.compiler.cpu.phases import evaluate_in_phases
+from einkern.compiler.cpu.slides import find_slides, sliding_order
 from einkern.compiler.cpu.spans import repeat, tails
 from einkern.compiler.cpu.streams import Leads, ahead_of, before_reducing, can_stream
 from einkern.compiler.cpu.vectors import Locate, Vectoriser
@@ -15,7 +16,7 @@ from einkern.compiler.measures import ceil_div, is_static, length, total_instruc
 from einkern.compiler.nests import Nest, Reduction
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import FLOAT32
-from einkern.ir.loops import Assign, Block, Register, Statement, Store, When
+from einkern.ir.loops import Assign, Block, Register, Reload, Statement, Store, When
 from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, identity_of
 from einkern.ir.target import Target
 
@@ -23,6 +24,7 @@ from einkern.ir.target import Target
 # reused, every register holds an accumulator and the others live in memory, so that happens less often.
 _LONGEST_SUM, _LONGEST_CONTRACTION = 64, 256
 _UNROLLED_INSTRUCTIONS = 160
+_UNROLLED_PER_REGISTER = 9  # in a tile that fills the registers; loops of a few steps would add a fifth to its work
 _SMALL_WINDOW = 9  # a reduction this short is always unrolled, so that its tests on indices fold
 
 Values = dict[Axis, Expr]
@@ -102,6 +104,9 @@ class _Accumulation:
         self.across = tile.vector if tile.vector in reduction.over else None  # lanes along the reduction
         self.copies = ceil_div(tile.size(self.across), tile.lanes) if self.across else 1
         self.count = len(finish.points) * self.copies
+        self.tap = next((axis for axis in reduction.over if axis in tile.sizes and not self.across), None)
+        self.taps = tile.size(self.tap) if self.tap else 1
+        self.is_crowded = 2 * self.count > finish.target.registers
         self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
 
     def run(self, values: Values) -> tuple[Block, list[Expr]]:
@@ -129,8 +134,8 @@ class _Accumulation:
         limit = _LONGEST_CONTRACTION if self.nest.reuses else _LONGEST_SUM
         is_short = self.nest.reuses and is_static(*reduction.over) and volume(reduction.over) <= 3 * limit
         blocked = reduction.combiner == "add" and reduction.body.dtype is FLOAT32 and not is_short
-        levels, chain = [], 1
-        for axis in reversed(reduction.over):
+        levels, chain = [], self.taps
+        for axis in (axis for axis in reversed(reduction.over) if axis is not self.tap):
             size = tile.size(axis)
             count = length(axis) // size if is_static(axis) else max(length(axis) // size, 2 * limit)
             level = _Level(axis, size, count, affine.multiply(affine.floordiv(self.extents[axis], size), size))
@@ -149,19 +154,21 @@ class _Accumulation:
         if not levels:
             return self._step(values, registers, self.nest.tile.size(self.across) if self.across else 0)
         level, inner = levels[0], levels[1:]
-        axis, base = level.axis, values[level.axis]
+        axis, base, unroll = level.axis, values[level.axis], self._unrolls(levels)
+        # With no registers to spare, what one step has in common with the next is cheaper to read again.
+        apart = (Reload(),) if unroll and (self.is_crowded or self.tap) and not inner else ()
 
         def body(step: Expr) -> Block:
             moved = {**values, axis: affine.combine([(base, 1), (step, level.stride)])}
             if not level.restarts:
-                return self._loops(inner, moved, registers)
+                return (*apart, *self._loops(inner, moved, registers))
             start, partial = self._fresh()
             total = _assign(registers, list(map(self._combine, registers, partial)))
             return (start, *self._loops(inner, moved, partial), total)
 
         remaining = affine.floordiv(affine.add(affine.subtract(level.stop, base), level.stride - 1), level.stride)
         stop = remaining if level.is_outermost else build.apply("minimum", affine.index(level.count), remaining)
-        statements = repeat(axis.name, stop, body, unroll=self._unrolls(levels))
+        statements = repeat(axis.name, stop, body, unroll)
         if axis is not self.across or not level.is_outermost:
             return statements
 
@@ -173,32 +180,40 @@ class _Accumulation:
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
 
     def _unrolls(self, levels: list[_Level]) -> bool:
-        steps = 1
+        steps = self.taps
         for level in levels:
             steps *= level.count + (level.axis is self.across)
         each = self.count * (1 + sum(map(total_instructions, self.terms)))
+        if self.tap or (self.is_crowded and self.nest.reuses):
+            return steps * each <= _UNROLLED_PER_REGISTER * self.finish.target.registers
         is_short = steps * each <= _UNROLLED_INSTRUCTIONS or (is_window(self.nest) and each <= _UNROLLED_INSTRUCTIONS)
-        return is_short and 2 * self.count <= self.finish.target.registers
+        return is_short and not self.is_crowded
 
     def _step(self, values: Values, registers: list[Expr], width: int, active: Expr | None = None) -> Block:
-        finish, lane = self.finish, self.finish.lane
+        finish, lane, rows = self.finish, self.finish.lane, self.finish.rows
+        if self.tap:
+            rows = (Axis(self.tap.name, self.taps), *rows)
+            values = {**values, self.tap: rows[0]}
         if self.across:
             lane = Axis(self.across.name, width)
             values = {**values, self.across: affine.add(values[self.across], lane)}
-        vectors = Vectoriser(
-            finish.rows, lane, self.nest.tile.lanes, finish.locate, finish.target, active or finish.limit
-        )
+        vectors = Vectoriser(rows, lane, self.nest.tile.lanes, finish.locate, finish.target, active or finish.limit)
         terms = [traverse.substitute(term, values) for term in self.terms]
+        factors, loads = list(zip(*map(vectors.evaluate, terms), strict=True)), traverse.loads(*terms)
+        if self.tap and lane and (slide := next(find_slides(loads, rows[1:], rows[:1]), None)):
+            order = sliding_order(slide.load, (*rows, lane), vectors.points)
+        else:
+            order = vectors.streaming_order(loads)
         per_row = len(vectors.points) // len(finish.points) if self.across else 1
-        targets, updates = [], []
-        for n, (point, *factors) in enumerate(zip(vectors.points, *map(vectors.evaluate, terms), strict=True)):
-            register = registers[n // per_row * self.copies + n % per_row]
-            fused = len(factors) == 2
-            update = Apply("fma", (*factors, register), register.dtype) if fused else self._combine(register, *factors)
+        sums, targets, updates = dict(zip(registers, registers, strict=True)), [], []
+        for n in order:
+            register = registers[(n // per_row * self.copies + n % per_row) % self.count]
+            before, fused = sums[register], len(factors[n]) == 2
+            after = Apply("fma", (*factors[n], before), before.dtype) if fused else self._combine(before, *factors[n])
+            sums[register] = build.where(vectors.active(vectors.points[n]), after, before) if self.across else after
             targets.append(register)
-            updates.append(build.where(vectors.active(point), update, register) if self.across else update)
-        order = vectors.streaming_order(traverse.loads(*terms))
-        return (*ahead_of(updates, (), self.leads), _assign([targets[n] for n in order], [updates[n] for n in order]))
+            updates.append(sums[register])
+        return (*ahead_of(updates, (), self.leads), _assign(targets, updates))
 
 
 def is_window(nest: Nest) -> bool:

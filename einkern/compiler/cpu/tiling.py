@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from einkern.compiler.cpu.candidates import Candidates
+from einkern.compiler.cpu.copies import copying_cycles, is_better_copied, is_prepared, jumps
 from einkern.compiler.cpu.edges import in_the_middle
 from einkern.compiler.cpu.phases import find_periods, phases_of
 from einkern.compiler.cpu.prices import INSTRUCTION, LATENCY, STORE, VECTOR, Prices, Work
+from einkern.compiler.cpu.slides import slides_of
 from einkern.compiler.cpu.tiles import is_window
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, elements, is_static, length, round_up, volume
@@ -20,8 +23,7 @@ from einkern.ir.target import Target
 _LONG_COLUMN = 32
 _NARROW = 8  # elements in a strip of columns so narrow that going down it takes twice as long
 _NEST = 100.0
-_PLAIN_STEP, _REDUCING_STEP, _WINDOW_STEP = 256, 192, 48  # the most instructions, once a tile is unrolled
-_PANEL_REUSE = 24  # reads of each element that repay copying an operand only for locality
+_PLAIN_STEP = 256  # the most instructions, once a tile is unrolled
 
 
 class Choice(NamedTuple):
@@ -73,16 +75,23 @@ class _Model:
         self.step = self._part(nest.reduction.body, operands[1], nest.axes + nest.over) if nest.reduction else None
         if self.step:
             self.prices.add_combining(self.step, self.finish, {operand.value for operand in self.packed})
+            self.step.slides = [] if is_window(nest) else slides_of(nest, self.vector, self.step.memory)
 
     def tiles(self) -> Iterator[dict[Axis, int]]:
         if self.vector is None:
             return iter([{}])
-        return self._reduction_tiles(self.vector) if self.step else self._plain_tiles(self.vector)
+        if not self.step:
+            return self._plain_tiles(self.vector)
+        candidates = Candidates(self.prices, self.vector, self.step, self.finish)
+        widths = self._widths(self.vector, candidates.vector_counts(self.sweeps))
+        return (sizes for width in widths for sizes in candidates.of_width(width))
 
     def choice(self, sizes: dict[Axis, int]) -> Choice:
         tile = Tile(sizes, self.vector, self.lanes)
-        local = [operand for operand in self.operands[-1] if self.step and self._wants_panel(operand, tile)]
-        return Choice((self.cycles(sizes) + self.packing) * self._dispersal(), tile, self.packed + local)
+        unpacked = [operand for operand in self.operands[-1] if self.step and operand not in self.packed]
+        copied = [o for o in unpacked if is_better_copied(o, self.nest, tile, self.storage, self.target)]
+        copying = sum(copying_cycles(operand, self.nest, tile, self.storage) for operand in copied)
+        return Choice((self.cycles(sizes) + self.packing + copying) * self._dispersal(), tile, self.packed + copied)
 
     def cycles(self, sizes: dict[Axis, int]) -> float:
         nest, instances, steps = self.nest, {}, {}
@@ -92,9 +101,12 @@ class _Model:
             if axis in sizes:
                 instances[axis] = ceil_div(length(axis), unit) / steps[axis]
         tiles = math.prod([steps[axis] for axis in nest.axes])
-        cycles = self.finish.cycles(instances, self.lanes)
+        taps = [axis for axis in nest.over if axis in sizes and axis is not self.vector]
+        cycles = self.finish.cycles({a: n for a, n in instances.items() if a not in taps}, self.lanes)
         if self.step:
-            cycles += 8 + math.prod([steps[a] for a in nest.over]) * self.step.cycles(instances, self.lanes, LATENCY)
+            count = math.prod([steps[axis] for axis in nest.over])
+            each = self.step.cycles(instances, self.lanes, LATENCY, volume(taps))
+            cycles += 8 + count * each * self._spillage(self.step, instances, count)
         ragged = sum(length(axis) > size and length(axis) % size > 0 for axis, size in sizes.items())
         distant = len(self.step.distant & sizes.keys()) if self.step else 0
         if self.sweeps and self.vector:
@@ -105,14 +117,31 @@ class _Model:
             1 + 0.01 * ragged + 0.005 * len(sizes) + (0.5 if self.sweeps else 0.06) * distant
         )
 
+    def _spillage(self, step: Work, instances: dict[Axis, float], steps: int) -> float:
+        """The vectors that one tile of a contraction reads are read by the next, if they are still in the cache."""
+        if not (self.prices.reuses and self.vector in self.nest.axes):
+            return 1
+        vectors = steps * sum([step.distinct(axes, instances) for axes in step.memory if self.vector in axes])
+        return 1 + 0.5 * min(max(vectors * self.target.vector_bytes / self.target.l2_bytes - 0.25, 0), 0.5)
+
     def _dispersal(self) -> float:
         """Lanes along a batch axis tie distant parts of every operand into one task, which then fits no cache."""
         loads = [load for load in self.nest.loads() if not load.axes.isdisjoint(self.nest.over)]
-        if self.vector is None or not loads or any(self.vector not in load.axes for load in loads):
+        if self.vector is None or not loads:
             return 1
+        if any(self.vector not in load.axes for load in loads):
+            return 1 + 0.05 * self._turns_result()
         offsets = (self.storage.offset(load.tensor, load.subscripts) for load in loads)
         stride = max(abs(affine.coefficient(offset, self.vector) or 1) for offset in offsets)
         return 1 + 0.05 * max(math.log2(stride) - 6, 0)
+
+    def _turns_result(self) -> bool:
+        """Whether the lanes lie along the outermost axis of the result, so that each writes to a far place."""
+        nest = self.nest
+        if not self.storage.is_settled(nest.tensor) or len(nest.axes) < 2:
+            return False
+        offset = self.storage.offset(nest.tensor, nest.subscripts)
+        return self.vector is max(nest.axes, key=lambda axis: abs(affine.coefficient(offset, axis) or 0))
 
     def _widths(self, vector: Axis, counts: Sequence[int]) -> list[int]:
         if self.fixed:
@@ -130,48 +159,16 @@ class _Model:
             if along not in self.nest.serial:
                 yield from ({vector: w, along: min(length(along), self.lanes)} for w in self._widths(vector, [1]))
 
-    def _reduction_tiles(self, vector: Axis) -> Iterator[dict[Axis, int]]:
-        assert self.step
-        reads = [axes for axes in self.step.memory if axes]
-        each = sum(self.step.compute.values()) / INSTRUCTION
-        spare = self.target.registers - (1 if each <= 1 and self.target.has_fma else 2 if each <= 4 else 6)
-        # An axis that only selects among terms adds accumulators, but hardly any instructions.
-        selectors = [a for a in self.nest.axes if length(a) <= 4 and not any(a in axes for axes in reads)]
-        most = max(min(spare, int(_REDUCING_STEP / each) * volume(selectors)), 1)
-        if is_window(self.nest):
-            most = max(min(self.target.registers // 2, int(_WINDOW_STEP / each)), 4)
-        others = [axis for axis in reversed(self.nest.axes) if axis is not vector and axis not in self.nest.serial]
-        reusing = [axis for axis in others if any(axis not in axes for axes in reads)]
-        crossing = [along for _, along, _ in self.step.crossed + self.finish.crossed if along in others]
-        rows = list(dict.fromkeys(reusing + crossing + others[:1]))
-
-        def fits(counts: dict[Axis, int]) -> bool:
-            held = [math.prod([n for axis, n in counts.items() if axis in axes]) for axes in reads]
-            accumulators = math.prod(counts.values())
-            return accumulators + sum(n for n in sorted(held)[:-1] if n < accumulators) <= spare
-
-        def extend(counts: dict[Axis, int], rest: list[Axis]) -> Iterator[dict[Axis, int]]:
-            yield counts
-            for n, axis in enumerate(rest if len(counts) < 4 else ()):
-                limit = min(length(axis), most // math.prod(counts.values()), 16 if axis in reusing + crossing else 4)
-                while limit > 1 and not fits({**counts, axis: limit}):
-                    limit -= 1
-                even = ceil_div(length(axis), ceil_div(length(axis), max(limit, 1)))
-                divisor = max((d for d in range(1, limit + 1) if length(axis) % d == 0), default=1)
-                for count in dict.fromkeys([even, divisor, min(divisor, 4) if length(axis) % 4 == 0 else 1]):
-                    if count > 1:
-                        yield from extend({**counts, axis: count}, rest[n + 1 :])
-
-        for width in self._widths(
-            vector, [n for n in (8, 6, 4, 3, 2, 1) if n <= most and (n < 6 or not reusing or self.sweeps)]
-        ):
-            for counts in extend({vector: width // self.lanes}, rows):
-                yield {**counts, vector: width}
-
     def _part(self, root: Expr, operands: Sequence[Operand], axes: tuple[Axis, ...]) -> Work:
         """The work of `root` at each point, having packed the operands that repay it."""
         packed = {operand.value: operand for operand in operands if self._consider_packing(operand, axes)}
+        # Copies are settled with the tile, but hardly depend on it.
+        tile = Tile({self.vector: self.lanes} if self.vector else {}, self.vector, self.lanes)
+        setting = self.nest, tile, self.storage, self.target
+        reduced = operands if axes != self.nest.axes else ()
+        packed |= {operand.value: operand for operand in reduced if is_better_copied(operand, *setting)}
         work = self.prices.of([root], packed)
+        work.conflicts += sum(jumps(operand, *setting) for operand in reduced if operand.value not in packed) / 2
         for load in traverse.loads(root):
             if self.vector in load.axes:
                 terms = affine.terms(self.storage.offset(load.tensor, load.subscripts))[0]
@@ -191,23 +188,13 @@ class _Model:
         if sum(self.vector in dict(form) for form in operand.basis) > 1:  # a diagonal of the packed stage
             return False
         saved = uses * (direct.cycles({}, self.lanes) - Work(memory={frozenset(): VECTOR}).cycles({}, self.lanes))
-        cost = 0.0 if self._is_constant(operand) else _NEST + vectors * (direct.alone(self.lanes) + STORE / 2)
+        cost = _NEST + vectors * (direct.alone(self.lanes) + STORE / 2)
+        cost *= not is_prepared(operand, self.nest, self.storage)
         if saved <= cost:
             return False
         self.packed.append(operand)
         self.packing += cost
         return True
-
-    def _is_constant(self, operand: Operand) -> bool:
-        loads = traverse.loads(operand.value)
-        frozen = bool(loads) and all(self.storage.is_frozen(load.tensor) for load in loads)
-        return frozen and not self.storage.is_frozen(self.nest.tensor)
-
-    def _wants_panel(self, operand: Operand, tile: Tile) -> bool:
-        if operand in self.packed or not takes_panel(operand, self.nest, tile):
-            return False
-        reuse = volume(self.nest.axes + self.nest.over) // operand.footprint
-        return reuse >= _PANEL_REUSE or self._is_constant(operand)
 
 
 class _PhasedModel(_Model):
@@ -245,14 +232,6 @@ class _PhasedModel(_Model):
             for axis, phase in phases.items():
                 value = in_the_middle(value, axis, self.periods[axis], phase)
             yield value
-
-
-def takes_panel(operand: Operand, nest: Nest, tile: Tile) -> bool:
-    """Whether each tile of a reduction reads a strip of `operand` that no other along the vector axis does."""
-    vector = tile.vector
-    if not nest.reduction or vector is None or vector not in nest.axes or operand.value.axes.isdisjoint(nest.over):
-        return False
-    return tile.count(vector) > 1 and [form for form in operand.basis if vector in dict(form)] == [((vector, 1),)]
 
 
 def _reads_columns(nest: Nest) -> bool:

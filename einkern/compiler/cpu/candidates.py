@@ -1,0 +1,72 @@
+"""The register tiles that are worth pricing for a reduction: the largest that fit, and those that divide evenly."""
+
+import math
+from collections.abc import Iterator
+
+from einkern.compiler.cpu.prices import INSTRUCTION, Prices, Work
+from einkern.compiler.cpu.slides import Slide
+from einkern.compiler.cpu.tiles import is_window
+from einkern.compiler.measures import ceil_div, length, volume
+from einkern.ir.nodes import Axis
+
+_REDUCING_STEP, _WINDOW_STEP = 192, 48  # the most instructions, once a tile is unrolled
+_MOST_AXES = 4
+
+Counts = dict[Axis, int]  # of rows, or of vectors
+
+
+class Candidates:
+    def __init__(self, prices: Prices, vector: Axis, step: Work, finish: Work) -> None:
+        nest, self.target = prices.nest, prices.target
+        self.vector, self.lanes, self.slides = vector, prices.lanes, step.slides
+        self.reads = [axes for axes in step.memory if axes]
+        each = sum(step.compute.values()) / INSTRUCTION
+        self.spare = self.target.registers - (1 if each <= 1 and self.target.has_fma else 2 if each <= 4 else 6)
+        # An axis that only selects among terms adds accumulators, but hardly any instructions.
+        selectors = [a for a in nest.axes if length(a) <= 4 and not any(a in axes for axes in self.reads)]
+        self.most = max(min(self.spare, int(_REDUCING_STEP / each) * volume(selectors)), 1)
+        if is_window(nest):
+            self.most = max(min(self.target.registers // 2, int(_WINDOW_STEP / each)), 4)
+        others = [axis for axis in reversed(nest.axes) if axis is not vector and axis not in nest.serial]
+        self.reusing = [axis for axis in others if any(axis not in axes for axes in self.reads)]
+        self.repaying = self.reusing + [along for _, along, _ in step.crossed + finish.crossed if along in others]
+        self.rows = list(dict.fromkeys(self.repaying + others[:1]))
+
+    def vector_counts(self, sweeps: bool) -> list[int]:
+        return [n for n in (8, 6, 4, 3, 2, 1) if n <= self.most and (n < 6 or not self.reusing or sweeps)]
+
+    def of_width(self, width: int) -> Iterator[dict[Axis, int]]:
+        start = {self.vector: width // self.lanes}
+        for counts in self._extended(start, self.rows, None):
+            yield {**counts, self.vector: width}
+        for slide in self.slides:
+            rest = [row for row in self.rows if row is not slide.row]
+            for first in self._along(slide.row, start, slide):
+                for counts in self._extended(first, rest, slide):
+                    yield {**counts, self.vector: width, slide.tap: length(slide.tap)}
+
+    def _extended(self, counts: Counts, rest: list[Axis], slide: Slide | None) -> Iterator[Counts]:
+        yield counts
+        for n, axis in enumerate(rest if len(counts) + bool(slide) < _MOST_AXES else ()):
+            for more in self._along(axis, counts, slide):
+                yield from self._extended(more, rest[n + 1 :], slide)
+
+    def _along(self, axis: Axis, counts: Counts, slide: Slide | None) -> list[Counts]:
+        repays = axis in self.repaying or (slide and axis is slide.row)
+        limit = min(length(axis), self.most // math.prod(counts.values()), 16 if repays else 4)
+        while limit > 1 and not self._fits({**counts, axis: limit}, slide):
+            limit -= 1
+        even = ceil_div(length(axis), ceil_div(length(axis), max(limit, 1)))
+        divisor = max((d for d in range(1, limit + 1) if length(axis) % d == 0), default=1)
+        sizes = dict.fromkeys([even, divisor, min(divisor, 4) if length(axis) % 4 == 0 else 1])
+        return [{**counts, axis: count} for count in sizes if count > 1]
+
+    def _fits(self, counts: Counts, slide: Slide | None) -> bool:
+        accumulators = math.prod(counts.values())
+        # With no registers for masks, a last tile that is only just short keeps its mask among the vectors.
+        is_masked = 0 < -length(self.vector) % (counts[self.vector] * self.lanes) < self.lanes
+        room = self.spare - accumulators - (is_masked and not self.target.has_avx512)
+        if slide:
+            return slide.held(self.reads, {**counts, slide.tap: length(slide.tap)}) <= room
+        held = [math.prod([n for axis, n in counts.items() if axis in axes]) for axes in self.reads]
+        return sum(n for n in sorted(held)[:-1] if n < accumulators) <= room

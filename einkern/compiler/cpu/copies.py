@@ -1,0 +1,57 @@
+"""Operands that are cheap to read where they lie, but that a reduction finds faster in a copy in another order."""
+
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import volume
+from einkern.compiler.nests import Nest, Tile
+from einkern.compiler.operands import Operand
+from einkern.ir import affine, traverse
+from einkern.ir.loops import ALIGNMENT
+from einkern.ir.target import Target
+
+_PANEL_REUSE, _ROW_REUSE = 24, 96  # reads of each element that repay the copy
+_COPYING, _TRANSPOSING = 0.5, 1.5  # cycles for an element
+
+
+def takes_panel(operand: Operand, nest: Nest, tile: Tile) -> bool:
+    """Whether each tile of a reduction reads a strip of `operand` that no other along the vector axis does."""
+    vector = tile.vector
+    if not nest.reduction or vector is None or vector not in nest.axes or operand.value.axes.isdisjoint(nest.over):
+        return False
+    return tile.count(vector) > 1 and [form for form in operand.basis if vector in dict(form)] == [((vector, 1),)]
+
+
+def takes_rows(operand: Operand, nest: Nest, tile: Tile) -> bool:
+    """Whether a contraction broadcasts `operand`, and would best find the terms of each output side by side."""
+    is_broadcast = tile.vector in nest.axes and tile.vector not in operand.value.axes
+    return is_broadcast and nest.reuses and all(len(form) == 1 for form in operand.basis)
+
+
+def jumps(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Target) -> bool:
+    """Whether a contraction leaves each line of a large `operand` before a prefetcher could see where it goes."""
+    is_large = 2 * operand.footprint * operand.value.dtype.size >= target.l2_bytes
+    if not is_large or operand.value.axes.isdisjoint(nest.over) or not takes_rows(operand, nest, tile):
+        return False
+    for load in traverse.loads(operand.value):
+        offset = storage.offset(load.tensor, load.subscripts)
+        run = volume(axis for axis in nest.over if affine.coefficient(offset, axis) == 1)
+        if run * load.dtype.size <= ALIGNMENT < volume(nest.over):
+            return True
+    return False
+
+
+def is_better_copied(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Target) -> bool:
+    reuse = volume(nest.axes + nest.over) // operand.footprint
+    if takes_panel(operand, nest, tile):
+        return reuse >= _PANEL_REUSE or is_prepared(operand, nest, storage)
+    return reuse >= _ROW_REUSE and jumps(operand, nest, tile, storage, target)
+
+
+def copying_cycles(operand: Operand, nest: Nest, tile: Tile, storage: Storage) -> float:
+    each = _COPYING if tile.vector in operand.value.axes else _TRANSPOSING
+    return 0.0 if is_prepared(operand, nest, storage) else each * operand.footprint
+
+
+def is_prepared(operand: Operand, nest: Nest, storage: Storage) -> bool:
+    """Whether a copy would be made once, at load, and read on every call."""
+    loads = traverse.loads(operand.value)
+    return bool(loads) and all(storage.is_frozen(load.tensor) for load in loads) and not storage.is_frozen(nest.tensor)
