@@ -12,7 +12,7 @@ from einkern.compiler.nests import Nest
 from einkern.ir import affine, traverse
 from einkern.ir.nodes import Axis, Load
 
-_MOST_TAPS = 7
+_FEWEST_TAPS, _MOST_TAPS = 3, 7
 
 
 class Slide(NamedTuple):
@@ -29,20 +29,21 @@ class Slide(NamedTuple):
 
     def held(self, reads: Iterable[frozenset[Axis]], counts: Mapping[Axis, int]) -> int:
         """The registers that the other reads, given by their axes, take while this one goes by."""
-        return sum(
-            (1 if self.tap in axes else counts[self.tap])
-            if self.row in axes
-            else math.prod([count for axis, count in counts.items() if axis in axes])
-            for axes in reads
-            if axes != self.load.axes
-        )
+
+        def registers(axes: frozenset[Axis]) -> int:
+            if self.row not in axes:
+                return math.prod([count for axis, count in counts.items() if axis in axes])
+            is_used_once = all(axis in axes for axis, count in counts.items() if count > 1)
+            return 1 if is_used_once else counts[self.tap]
+
+        return sum(registers(axes) for axes in reads if axes != self.load.axes)
 
 
 def slides_of(nest: Nest, vector: Axis | None, reads: Container[frozenset[Axis]]) -> list[Slide]:
     """Those that a tile with its lanes along `vector` could use, among the loads whose axes are in `reads`."""
     if not nest.reduction or nest.reduction.stops or vector not in nest.axes:
         return []
-    taps = [axis for axis in nest.over if is_static(axis) and 1 < length(axis) <= _MOST_TAPS]
+    taps = [axis for axis in nest.over if is_static(axis) and _FEWEST_TAPS <= length(axis) <= _MOST_TAPS]
     loads = [load for load in traverse.loads(nest.reduction.body) if load.axes in reads] if taps else []
     return list(find_slides(loads, [axis for axis in nest.axes if axis is not vector], taps))
 
