@@ -14,7 +14,7 @@ from einkern.ir.operators import OPERATORS, External
 
 
 def known(extent: Extent) -> int:
-    return formulas.typical(extent)
+    return extent if isinstance(extent, int) else formulas.typical(extent)
 
 
 def is_static(*axes: Axis) -> bool:
@@ -22,7 +22,8 @@ def is_static(*axes: Axis) -> bool:
 
 
 def length(axis: Axis) -> int:
-    return known(axis.extent)
+    extent = axis.extent
+    return extent if isinstance(extent, int) else formulas.typical(extent)
 
 
 def volume(axes: Iterable[Axis]) -> int:

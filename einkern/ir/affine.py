@@ -32,6 +32,9 @@ def combine(parts: Iterable[tuple[Extent, int]], offset: int = 0) -> Expr:
     """`offset + sum(part * factor)`."""
     total: dict[Expr, int] = {}
     for part, factor in parts:
+        if type(part) is Axis:
+            total[part] = total.get(part, 0) + factor
+            continue
         inner, constant = terms(part)
         offset += constant * factor
         for term, coefficient in inner:
@@ -39,12 +42,15 @@ def combine(parts: Iterable[tuple[Extent, int]], offset: int = 0) -> Expr:
     if len(total) > 1 and (rejoined := _rejoin(total)):
         return combine(rejoined, offset)
     kept = [(term, wrapped) for term, factor in total.items() if (wrapped := INT64.wrap(factor))]
-    if not kept:
-        return index(offset)
-    if len(kept) == 1 and kept[0][1] == 1 and offset == 0:
-        return kept[0][0]
-    kept.sort(key=lambda pair: _rank(pair[0]))
-    return Affine(tuple(kept), INT64.wrap(offset))
+    if len(kept) > 1:
+        kept.sort(key=lambda pair: _rank(pair[0]))
+    return _of_canonical(tuple(kept), offset)
+
+
+def shifted(value: Expr, distance: int) -> Expr:
+    """`value + distance`, without a look at its terms."""
+    parts, offset = terms(value)
+    return _of_canonical(parts, offset + distance)
 
 
 def add(*parts: Extent) -> Expr:
@@ -134,6 +140,12 @@ def cannot_overflow(*values: Expr) -> bool:
     return all(value.bounds[0] > -_SAFE and value.bounds[1] < _SAFE for value in values)
 
 
+def _of_canonical(parts: tuple[tuple[Expr, int], ...], offset: int) -> Expr:
+    if not parts:
+        return index(offset)
+    return parts[0][0] if len(parts) == 1 and parts[0][1] == 1 and offset == 0 else Affine(parts, INT64.wrap(offset))
+
+
 def _multiplied(term: Expr) -> tuple[Expr, ...]:
     return term.args if isinstance(term, Apply) and term.op == "mul" else ()
 
@@ -208,7 +220,7 @@ def _take_multiples(value: Expr, divisor: int) -> tuple[Expr, Expr]:
 def _rejoin(total: dict[Expr, int]) -> list[tuple[Extent, int]] | None:
     """Turns one `x // d * d + x % d` back into `x`."""
     for term, factor in total.items():
-        match as_division(term):
+        match type(term) is Apply and as_division(term):
             case "mod", dividend, divisor if factor:
                 partner = _partner(dividend, divisor)
                 if total.get(partner) == factor * divisor:

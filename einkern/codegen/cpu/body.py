@@ -5,6 +5,7 @@ memory or a register is computed where it is first used, and is shared within th
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
@@ -79,7 +80,11 @@ class Body:
         self._values[expr] = value
 
     def _emit(self, node: Expr) -> None:
-        self._remember(node, self._depth_of(node), lambda: self._compute(node))
+        if not node.reads:
+            self._remember(node, self._depth_of(node), lambda: self._compute(node))
+        elif node not in self._values:
+            self._values[node] = self._compute(node)
+            self._statement_keys.append(node)
 
     def _pending(self, root: Expr) -> list[Expr]:
         known = self._values
@@ -227,21 +232,26 @@ class Body:
 
         The constant comes last, so the accesses of a tile share one address and differ by displacements.
         """
-        f = self.function
         terms, offset = affine.terms(value)
         total = self._input(buffer, "ptr") if buffer else None
+        if terms:
+            total = self._values.get((total, terms)) or self._sum_terms(buffer, total, terms)
+        return self._plus(buffer, total, constant(offset, "i64")) if offset or total is None else total
 
-        def plus(step: Value) -> Value:
-            if total is None:
-                return step
-            return f.advance(total, stored_element_of(buffer.dtype), step) if buffer else f.binary("add", total, step)
-
+    def _sum_terms(self, buffer: Buffer | None, base: Value | None, terms: tuple[tuple[Expr, int], ...]) -> Value:
+        f, total = self.function, base
         for term, factor in sorted(terms, key=lambda pair: self._depth_of(pair[0])):
             depth, step = self._depth_of(term), self.evaluate(term)
             if factor != 1:
-                step = self._remember(("mul", term, factor), depth, lambda: f.binary("mul", step, factor))  # noqa: B023
-            total = self._remember((total, term, factor), depth, lambda: plus(step))  # noqa: B023
-        return plus(constant(offset, "i64")) if offset or total is None else total
+                step = self._remember(("mul", term, factor), depth, partial(f.binary, "mul", step, factor))
+            last = total = self._remember((total, term, factor), depth, partial(self._plus, buffer, total, step))
+        return self._remember((base, terms), depth, lambda: last)
+
+    def _plus(self, buffer: Buffer | None, total: Value | None, step: Value) -> Value:
+        if total is None:
+            return step
+        f = self.function
+        return f.advance(total, stored_element_of(buffer.dtype), step) if buffer else f.binary("add", total, step)
 
     def _rarely(self, node: Apply) -> Value:
         """A select whose first branch is a function of its own, called only if some lane needs it."""
@@ -277,6 +287,8 @@ def _needs(node: Expr) -> Sequence[Expr]:
             return (key,)
         case Apply():
             return node.args
+        case Fetch(_, Affine() as offset, None):
+            return offset.operands
         case Fetch(_, offset, mask, lanes):
             shared, each = _split_offset(offset)
             parts = (*[term for term, _ in affine.terms(shared)[0]], each, *_split_mask(mask, lanes))

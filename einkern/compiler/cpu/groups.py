@@ -6,10 +6,13 @@ member that its block needs, into scratch memory that stays in the core's cache.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from einkern.compiler.cpu.regions import Reach, Region, is_partition, most_blocks, reach_of, stays_within
 from einkern.compiler.layouts import Storage
@@ -102,20 +105,21 @@ class Group:
 class _Traffic:
     """One tensor's part in the memory traffic of a task."""
 
-    dims: list[tuple[Reach, int]]  # innermost first
+    dims: list[tuple[int, int]]  # innermost first: which reach, and the extent
     itemsize: int
     share: float  # of the region that is touched
     total: float  # bytes in the whole tensor
     passes: int
 
-    def measure(self, blocks: list[float]) -> tuple[float, float]:
-        """Bytes in all, and in each contiguous run."""
+    def measure(self, sizes: list[float]) -> tuple[float, float]:
+        """Bytes in all, and in each contiguous run, given the size of each reach."""
         size, run = float(self.itemsize), 0.0
         for reach, extent in self.dims:
-            part = reach.size(blocks)
-            size *= min(part, extent)
-            if part < extent and not run:
-                run = size
+            if sizes[reach] < extent:
+                size *= sizes[reach]
+                run = run or size
+            else:
+                size *= extent
         return self.share * size, run or size
 
 
@@ -124,6 +128,7 @@ class _Costs:
         self.group, self.storage, self.target = group, storage, target
         self.roots = [axis.extent for axis in group.root.axes]
         self.extents = [length(axis) for axis in group.root.axes]
+        self.reaches: dict[Reach, int] = {}  # numbered, since most recur and each is measured for every choice
         members = group.members
         own = {member.nest.tensor: member for member in members}
         read = [load.tensor for member in members for load, _ in member.reads]
@@ -133,16 +138,21 @@ class _Costs:
         self.steps = known(group.scan.length) if group.scan else 1
         states = [t for t in own if group.scan and isinstance(t, State) and t in group.reads]
         self.carried = [(group.reads[state], own[state].written) for state in states]
-        self.work = [(m.nest.cycles, [(m.reaches[axis], length(axis)) for axis in m.nest.axes]) for m in members]
+        self.work = [(m.nest.cycles, [(self._number(m.reaches[a]), length(a)) for a in m.nest.axes]) for m in members]
         self.sweeps = [
             (
                 self._traffic(load.tensor, region, 1),
-                [(member.reaches[a], length(a), member.nest.tile.size(a)) for a in axes],
+                [(self._number(member.reaches[a]), length(a), member.nest.tile.size(a)) for a in axes],
             )
             for member in members
             for load, region in member.reads
             if (axes := _axes_that_repeat(load, member.nest))
         ]
+        self.partitioned = [member for member in members[:-1] if member.stored]
+        self.per_byte = _price_of_bytes(target.l1_bytes, target.l2_bytes)
+
+    def _number(self, reach: Reach) -> int:
+        return self.reaches.setdefault(reach, len(self.reaches))
 
     def _traffic(self, tensor: Tensor, region: Region, passes: int) -> _Traffic:
         shape, layout = shape_of(tensor), self.storage.layout(tensor)
@@ -152,7 +162,7 @@ class _Costs:
         written = sum(volume(m.nest.axes) for m in self.group.members if m.nest.tensor is tensor)
         spanned = math.prod(min(reach.size(self.extents), n) for reach, n in zip(region, shape, strict=True))
         itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
-        dims = [(region[dim], shape[dim]) for dim in reversed(order)]
+        dims = [(self._number(region[dim]), shape[dim]) for dim in reversed(order)]
         return _Traffic(dims, itemsize, share, share * itemsize * elements(tensor), passes)
 
     def search(self) -> Iterator[tuple[float, tuple[int, ...]]]:
@@ -203,36 +213,35 @@ class _Costs:
         return granules
 
     def cycles(self, blocks: tuple[int, ...]) -> float:
-        members, target = self.group.members, self.target
-        for member in members[:-1]:
-            if member.stored and not is_partition(member.written, member.nest.tensor.shape, self.roots, blocks):
-                return math.inf
-        most = most_blocks(self.roots, blocks)
+        members, target, per_byte = self.group.members, self.target, self.per_byte
+        most = most_blocks(self.roots, blocks) if self.carried or self.partitioned else []
+        if not all(is_partition(m.written, m.nest.tensor.shape, self.roots, blocks, most) for m in self.partitioned):
+            return math.inf
         if not all(stays_within(read, written, most) for read, written in self.carried):
             return math.inf  # a task would need another's part of the state
         blocks = tuple(map(min, blocks, self.extents))
-        counts = [ceil_div(extent, block) for extent, block in zip(self.extents, blocks, strict=True)]
-        average = [extent / count for extent, count in zip(self.extents, counts, strict=True)]
-        tasks = math.prod(counts)
+        counts = list(map(ceil_div, self.extents, blocks))
+        average = list(map(operator.truediv, self.extents, counts))
+        tasks, spans = math.prod(counts), [reach.size(average) for reach in self.reaches]
 
         each = _TASK * len(members)
         for cycles, dims in self.work:
-            each += cycles * math.prod([min(reach.size(average) / extent, 1) for reach, extent in dims])
-        sizes = [traffic.measure(average)[0] for traffic in self.scratch]
+            each += cycles * math.prod([spans[reach] / extent for reach, extent in dims if spans[reach] < extent])
+        sizes = [traffic.measure(spans)[0] for traffic in self.scratch]
         resident = sum(sizes)
-        each += _per_byte(resident, target) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
-        near = _per_byte(target.l2_bytes, target) if tasks > 1 else 0.0  # another core may have had it last
+        each += per_byte(resident) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
+        near = per_byte(target.l2_bytes) if tasks > 1 else 0.0  # another core may have had it last
         for traffic in self.shared:
-            size, run = traffic.measure(average)
+            size, run = traffic.measure(spans)
             first = min(size, traffic.total / tasks)
-            cost = _per_byte(traffic.total + resident, target)
+            cost = per_byte(traffic.total + resident)
             each += traffic.passes * (first * max(cost, near) + (size - first) * cost) * (1 + _STREAM_START / run)
         for traffic, dims_repeating in self.sweeps:
-            size = traffic.measure(average)[0]
+            size = traffic.measure(spans)[0]
             if size <= target.l2_bytes / 2:
                 continue
-            sweeps = math.prod([max(min(r.size(average), n) / tile, 1) for r, n, tile in dims_repeating])
-            each += (sweeps - 1) * size * (_per_byte(size, target) - _per_byte(target.l2_bytes / 2, target)) / 2
+            sweeps = math.prod([max(min(spans[reach], n) / tile, 1) for reach, n, tile in dims_repeating])
+            each += (sweeps - 1) * size * (per_byte(size) - per_byte(target.l2_bytes / 2)) / 2
         each *= self.steps
         if tasks == 1:
             return each
@@ -251,12 +260,17 @@ def _halve(extent: Extent, block: int, granule: int) -> int:
     return min(ceil_div(ceil_div(size, granule), 2 * ceil_div(size, block)) * granule, affine.greatest(extent))
 
 
-def _per_byte(footprint: float, target: Target) -> float:
-    """Cycles to move a byte to or from data of this size, which decides the cache that it is likely to be in."""
-    l1, l2 = target.l1_bytes, target.l2_bytes
-    x0, y0 = l1 / 2, 0.0
-    for x1, y1 in ((2 * l1, 1 / 64), (l2 / 2, 1 / 48), (2 * l2, 1 / 12), (64 * l2, 1 / 6), (2.0**70, 2.0)):
-        if x0 < footprint <= x1:
-            return y0 + (y1 - y0) * math.log(footprint / x0) / math.log(x1 / x0)
-        x0, y0 = x1, y1
-    return y0 if footprint > x0 else 0.0
+@cache
+def _price_of_bytes(l1: int, l2: int) -> Callable[[float], float]:
+    """Cycles to move a byte to or from data of a given size, which decides the cache that it is likely to be in."""
+    sizes = list(itertools.accumulate((l1 / 2, 2 * l1, l2 / 2, 2 * l2, 64 * l2, 2.0**70), max))
+    prices = (0.0, 1 / 64, 1 / 48, 1 / 12, 1 / 6, 2.0)
+
+    def per_byte(footprint: float) -> float:
+        n = bisect_left(sizes, footprint)
+        if not 0 < n < len(sizes):
+            return prices[-1] if n else 0.0
+        along = math.log(footprint / sizes[n - 1]) / math.log(sizes[n] / sizes[n - 1])
+        return prices[n - 1] + (prices[n] - prices[n - 1]) * along
+
+    return per_byte

@@ -106,9 +106,10 @@ def most_blocks(roots: Sequence[Extent], blocks: Sequence[int]) -> list[int]:
     return [max(ceil_div(affine.greatest(extent), block), 1) for extent, block in zip(roots, blocks, strict=True)]
 
 
-def is_partition(region: Region, shape: Sequence[Extent], roots: Sequence[Extent], blocks: Sequence[int]) -> bool:
-    """Whether the tasks, between them, cover each element of a tensor exactly once."""
-    counts = most_blocks(roots, blocks)
+def is_partition(
+    region: Region, shape: Sequence[Extent], roots: Sequence[Extent], blocks: Sequence[int], counts: Sequence[int]
+) -> bool:
+    """Whether the tasks, between them, cover each element of a tensor exactly once. `counts` is `most_blocks`."""
     moving = sorted(n for reach in region for n, _ in reach.steps if counts[n] > 1)
     if moving != [n for n, count in enumerate(counts) if count > 1]:
         return False

@@ -36,8 +36,11 @@ def choose_tile(
     nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None = None
 ) -> Choice:
     """`operands` are those of the value, then those of the reduction. `fixed` dictates the vector's part."""
-    models = _models(nest, operands, storage, target, fixed)
-    return min((model.choice(min(model.tiles(), key=model.cycles)) for model in models), key=lambda one: one.cycles)
+    choices: list[Choice] = []
+    for model in _models(nest, operands, storage, target, fixed):
+        if all(model.least_cycles() < choice.cycles for choice in choices):
+            choices.append(model.choice(min(model.tiles(), key=model.cycles)))
+    return min(choices, key=lambda choice: choice.cycles)
 
 
 def tile_choices(
@@ -68,6 +71,7 @@ class _Model:
         self.nest, self.storage, self.target = nest, prices.storage, prices.target
         self.vector, self.lanes, self.fixed = prices.vector, prices.lanes, prices.fixed
         self.sweeps = self.vector in nest.axes and _reads_columns(nest)
+        self.outputs, self.terms = volume(nest.axes), volume(nest.over)
         self.packed: list[Operand] = []
         self.packing = 0.0
         self.finish = self._part(nest.value, operands[0], nest.axes)
@@ -94,28 +98,36 @@ class _Model:
         return Choice((self.cycles(sizes) + self.packing + copying) * self._dispersal(), tile, self.packed + copied)
 
     def cycles(self, sizes: dict[Axis, int]) -> float:
-        nest, instances, steps = self.nest, {}, {}
-        for axis in nest.axes + nest.over:
-            unit = self.lanes if axis is self.vector else 1
-            steps[axis] = ceil_div(length(axis), sizes.get(axis, 1))
-            if axis in sizes:
-                instances[axis] = ceil_div(length(axis), unit) / steps[axis]
-        tiles = math.prod([steps[axis] for axis in nest.axes])
-        taps = [axis for axis in nest.over if axis in sizes and axis is not self.vector]
-        cycles = self.finish.cycles({a: n for a, n in instances.items() if a not in taps}, self.lanes)
+        instances: dict[Axis, float] = {}
+        tiles, count, taps, hindrance, dynamic = self.outputs, self.terms, 1, 1.0, 1.0
+        for axis, size in sizes.items():
+            extent = length(axis)
+            steps = ceil_div(extent, size)
+            instances[axis] = (ceil_div(extent, self.lanes) if axis is self.vector else extent) / steps
+            if axis in self.nest.axes:
+                tiles = tiles // extent * steps
+            else:
+                count, taps = count // extent * steps, 1 if axis is self.vector else size
+            hindrance += 0.005 + 0.01 * (extent > size and extent % size > 0)
+            if self.step and axis in self.step.distant:
+                hindrance += 0.5 if self.sweeps else 0.06
+            if not isinstance(axis.extent, int):  # it may well be several times shorter than is typical
+                dynamic *= 1 + 8 * size / extent
+        finishing = instances if taps == 1 else {a: n for a, n in instances.items() if a in self.nest.axes}
+        cycles = self.finish.cycles(finishing, self.lanes)
         if self.step:
-            count = math.prod([steps[axis] for axis in nest.over])
-            each = self.step.cycles(instances, self.lanes, LATENCY, volume(taps))
+            each = self.step.cycles(instances, self.lanes, LATENCY, taps)
             cycles += 8 + count * each * self._spillage(self.step, instances, count)
-        ragged = sum(length(axis) > size and length(axis) % size > 0 for axis, size in sizes.items())
-        distant = len(self.step.distant & sizes.keys()) if self.step else 0
         if self.sweeps and self.vector:
             cycles *= 1 + _NARROW / sizes[self.vector] * (sizes[self.vector] < length(self.vector))
-        # A dynamic axis may well be several times shorter than is typical.
-        cycles *= math.prod(1 + 8 * size / length(axis) for axis, size in sizes.items() if not is_static(axis))
-        return _NEST + tiles * cycles * (
-            1 + 0.01 * ragged + 0.005 * len(sizes) + (0.5 if self.sweeps else 0.06) * distant
-        )
+        return _NEST + tiles * cycles * dynamic * hindrance
+
+    def least_cycles(self) -> float:
+        """No tile takes fewer: this is the arithmetic that depends on every axis, in full vectors."""
+        everything = frozenset(self.nest.axes + self.nest.over)
+        each = (self.step or self.finish).compute.get(everything, 0.0)
+        vectors = ceil_div(length(self.vector), self.lanes) / length(self.vector) if self.vector else 1
+        return self.packing + 1.1 * each * vectors * self.outputs * self.terms
 
     def _spillage(self, step: Work, instances: dict[Axis, float], steps: int) -> float:
         """The vectors that one tile of a contraction reads are read by the next, if they are still in the cache."""

@@ -7,9 +7,10 @@ transposed block, or at worst a gather.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from einkern.compiler.cpu import shuffles
@@ -52,7 +53,9 @@ class Vectoriser:
     target: Target
     limit: Expr | None = None  # how many lanes there really are, if that is known only at run time
     _values: dict[tuple[Expr, Point], Expr] = field(default_factory=dict, init=False)
-    _projections: dict[tuple[frozenset[Axis], Point], Point] = field(default_factory=dict, init=False)
+    _projections: dict[frozenset[Axis], dict[Point, Point]] = field(default_factory=dict, init=False)
+    _moves: dict[Expr, list[int] | None] = field(default_factory=dict, init=False)  # for a step along each row
+    _corners: dict[tuple[Expr, int], _Index] = field(default_factory=dict, init=False)  # in the first row, by vector
     _accesses: dict[Load, _Access] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -60,24 +63,25 @@ class Vectoriser:
         self.within = build.apply("lt", self.lane, self.limit) if self.lane and self.limit else build.TRUE
         self.local = frozenset(axis for axis in self.axes if axis)
         vectors = ceil_div(length(self.lane), self.lanes) if self.lane else 1
-        self.points: list[Point] = list(itertools.product(*(range(length(row)) for row in self.rows), range(vectors)))
+        self.counts = (*map(length, self.rows), vectors)
+        self.points: list[Point] = list(itertools.product(*map(range, self.counts)))
 
     def define(self, node: Expr, values: Sequence[Expr]) -> None:
         for point, value in zip(self.points, values, strict=True):
-            self._values[node, self._project(node, point)] = value
+            self._values[node, self._seen_by(node)[point]] = value
 
     def evaluate(self, root: Expr) -> list[Expr]:
         """`root` at each point: a scalar where it does not depend on the lane."""
         # Operands go first, so that the recursion in `_at` stays shallow.
         for node in traverse.postorder([root], self._unevaluated_operands):
             if isinstance(node, Apply) and (node.reads or node.dtype.is_float or not affine.as_division(node)):
-                for point in dict.fromkeys(self._project(node, point) for point in self.points):
+                for point in dict.fromkeys(self._seen_by(node).values()):
                     self._at(node, point)
         return [self._at(root, point) for point in self.points]
 
     def streaming_order(self, loads: Sequence[Load]) -> list[int]:
         """The points, so that each value of the load with the most is needed only briefly, and takes no register."""
-        seen = [[self._project(load, point) for point in self.points] for load in loads]
+        seen = [list(self._seen_by(load).values()) for load in loads]
         busiest = max(sorted(seen, reverse=True), key=lambda parts: len(set(parts)), default=self.points)
         return sorted(range(len(self.points)), key=busiest.__getitem__)
 
@@ -94,22 +98,25 @@ class Vectoriser:
         return self._writes(access, dict(zip(self.points, values, strict=True)))
 
     def _unevaluated_operands(self, node: Expr) -> Sequence[Expr]:
-        return () if (node, self._project(node, self.points[0])) in self._values else node.operands
+        return () if (node, self.points[0]) in self._values else node.operands
 
-    def _project(self, node: Expr, point: Point) -> Point:
-        key = (node.axes, point)
-        if key not in self._projections:
-            self._projections[key] = tuple([n * (a in node.axes) for a, n in zip(self.axes, point, strict=True)])
-        return self._projections[key]
+    def _seen_by(self, node: Expr) -> dict[Point, Point]:
+        """Each point, with 0 along the axes that `node` does not depend on."""
+        if node.axes not in self._projections:
+            uses = tuple([axis in node.axes for axis in self.axes])
+            self._projections[node.axes] = _projections(self.counts, uses)
+        return self._projections[node.axes]
 
     def _count(self, point: Point) -> int:
         return min(length(self.lane) - point[-1] * self.lanes, self.lanes) if self.lane else 1
 
     def _at(self, node: Expr, point: Point) -> Expr:
-        key = (node, self._project(node, point))
-        if key not in self._values:
-            self._values[key] = self._compute(*key)
-        return self._values[key]
+        if type(node) is Const:
+            return node
+        key = (node, self._seen_by(node)[point])
+        if (value := self._values.get(key)) is None:
+            value = self._values[key] = self._compute(*key)
+        return value
 
     def _compute(self, node: Expr, point: Point) -> Expr:
         if isinstance(node, Load):
@@ -139,6 +146,19 @@ class Vectoriser:
         return value
 
     def _index(self, value: Expr, point: Point) -> _Index:
+        """Most integers only move by a constant from one point to another, so those are worked out once."""
+        if value not in self._moves:
+            terms = dict(affine.terms(value)[0])
+            is_linear = all(term in self.local or self.local.isdisjoint(term.axes) for term in terms)
+            self._moves[value] = [terms.get(row, 0) for row in self.rows] if is_linear else None
+        if (moves := self._moves[value]) is None:
+            return self._index_at(value, point)
+        if (value, point[-1]) not in self._corners:
+            self._corners[value, point[-1]] = self._index_at(value, (*[0] * len(moves), point[-1]))
+        base, steps, rest = self._corners[value, point[-1]]
+        return _Index(affine.shifted(base, sum(map(operator.mul, moves, point))), steps, rest)
+
+    def _index_at(self, value: Expr, point: Point) -> _Index:
         terms, offset = affine.terms(value)
         scalars: list[tuple[Expr | int, int]] = []
         steps, rest = [0] * self.lanes, None
@@ -284,6 +304,11 @@ class Vectoriser:
             if mask is not build.FALSE:
                 writes.append(Write(access.buffer, offset, value, _spread(mask, self.lanes)))
         return writes
+
+
+@lru_cache(maxsize=256)
+def _projections(counts: tuple[int, ...], uses: tuple[bool, ...]) -> dict[Point, Point]:
+    return {point: tuple(map(operator.mul, point, uses)) for point in itertools.product(*map(range, counts))}
 
 
 def _is_small_index(value: Expr) -> bool:
