@@ -31,6 +31,7 @@ _LONG_CHAIN, _REGISTERS_PER_CHAIN = 8, 4
 class _Scope(NamedTuple):
     region: Region
     keys: list[Hashable]  # of the values that end with it
+    is_tight: bool = False  # one step of a reduction, and no more
 
 
 class Body:
@@ -144,7 +145,8 @@ class Body:
         self._forget(self._statement_keys)
         outer = self._registers
         self._registers = outer | carried
-        self._scopes.append(_Scope(self.function.region, []))
+        is_tight = [type(statement) for statement in block if not isinstance(statement, Prefetch)] == [Assign]
+        self._scopes.append(_Scope(self.function.region, [], is_tight))
         self.run(block)
         self._forget(self._scopes.pop().keys)
         carried.update({register: self._registers[register] for register in carried})
@@ -158,7 +160,9 @@ class Body:
         value = self._values.get(key)
         if value is None:
             here = self.function.region
-            self.function.region, keys = (here, self._statement_keys) if depth == _STATEMENT else self._scopes[depth]
+            self.function.region, keys = (
+                (here, self._statement_keys) if depth == _STATEMENT else self._scopes[depth][:2]
+            )
             value = self._values[key] = make()
             keys.append(key)
             self.function.region = here
@@ -245,7 +249,10 @@ class Body:
             if factor != 1:
                 step = self._remember(("mul", term, factor), depth, partial(f.binary, "mul", step, factor))
             last = total = self._remember((total, term, factor), depth, partial(self._plus, buffer, total, step))
-        return self._remember((base, terms), depth, lambda: last)
+        # A frozen address is one user of its loop's counter, whatever is added to it. That saves LLVM a fifth of its
+        # time, but may cost an instruction in each step.
+        is_frozen = buffer and depth and not self._scopes[min(depth, len(self._scopes) - 1)].is_tight
+        return self._remember((base, terms), depth, lambda: f.let(f"freeze {last}", "ptr") if is_frozen else last)
 
     def _plus(self, buffer: Buffer | None, total: Value | None, step: Value) -> Value:
         if total is None:
