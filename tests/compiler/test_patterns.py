@@ -250,3 +250,8 @@ def test_a_broadcast_operand_that_jumps_is_copied_in_rows(machine):
 def test_a_broadcast_operand_is_copied_only_if_it_jumps():
     assert explained(lambda a, b: a.T @ b, (911, 1013), (911, 877)).explain().count("= pack") == 2
     assert explained(lambda a, b: a @ b, (1013, 911), (911, 877)).explain().count("= pack") == 1
+
+
+def test_small_groups_of_long_rows_are_normalised_in_one_kernel():
+    shapes = (8, 128, 56, 56), (128,), (128,)
+    assert len(explained(lambda x, gain, bias: ek.nn.group_norm(x, 32, gain, bias), *shapes).kernels) == 1
