@@ -52,13 +52,16 @@ class Candidates:
                 yield from self._extended(more, rest[n + 1 :], slide)
 
     def _along(self, axis: Axis, counts: Counts, slide: Slide | None) -> list[Counts]:
-        repays = axis in self.repaying or (slide and axis is slide.row)
+        slides = slide is not None and axis is slide.row
+        repays = slides or axis in self.repaying
         limit = min(length(axis), self.most // math.prod(counts.values()), 16 if repays else 4)
         while limit > 1 and not self._fits({**counts, axis: limit}, slide):
             limit -= 1
         even = ceil_div(length(axis), ceil_div(length(axis), max(limit, 1)))
         divisor = max((d for d in range(1, limit + 1) if length(axis) % d == 0), default=1)
-        sizes = dict.fromkeys([even, divisor, min(divisor, 4) if length(axis) % 4 == 0 else 1])
+        # Half of a row that is too short to fill the registers leaves room for several rows.
+        half = ceil_div(even, 2) if slides and even < 8 else 1
+        sizes = dict.fromkeys([even, divisor, half, min(divisor, 4) if length(axis) % 4 == 0 else 1])
         return [{**counts, axis: count} for count in sizes if count > 1]
 
     def _fits(self, counts: Counts, slide: Slide | None) -> bool:

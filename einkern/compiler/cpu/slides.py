@@ -50,7 +50,7 @@ def slides_of(nest: Nest, vector: Axis | None, reads: Container[frozenset[Axis]]
 
 def find_slides(loads: Iterable[Load], rows: Sequence[Axis], taps: Sequence[Axis]) -> Iterator[Slide]:
     for load in loads:
-        for subscript in load.subscripts:
+        for subscript in reversed(load.subscripts):  # so that a tie goes to the nearest neighbours
             steps = {term: abs(factor) for term, factor in affine.terms(subscript)[0]}
             for row, tap in ((row, tap) for row in rows if row in steps for tap in taps if tap in steps):
                 common = math.gcd(steps[row], steps[tap])

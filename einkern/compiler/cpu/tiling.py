@@ -79,7 +79,8 @@ class _Model:
         self.step = self._part(nest.reduction.body, operands[1], nest.axes + nest.over) if nest.reduction else None
         if self.step:
             self.prices.add_combining(self.step, self.finish, {operand.value for operand in self.packed})
-            self.step.slides = [] if is_window(nest) else slides_of(nest, self.vector, self.step.memory)
+            self.in_runs = prices.reuses and self._broadcasts_runs()
+            self.step.slides = [] if is_window(nest) or self.in_runs else slides_of(nest, self.vector, self.step.memory)
 
     def tiles(self) -> Iterator[dict[Axis, int]]:
         if self.vector is None:
@@ -134,7 +135,15 @@ class _Model:
         if not (self.prices.reuses and self.vector in self.nest.axes):
             return 1
         vectors = steps * sum([step.distinct(axes, instances) for axes in step.memory if self.vector in axes])
-        return 1 + 0.5 * min(max(vectors * self.target.vector_bytes / self.target.l2_bytes - 0.25, 0), 0.5)
+        room = 0.6 if self.in_runs else 0.25  # of the cache, beside the lines of the scalars
+        return 1 + 0.5 * min(max(vectors * self.target.vector_bytes / self.target.l2_bytes - room, 0), 0.5)
+
+    def _broadcasts_runs(self) -> bool:
+        """Whether the reduction goes through whole lines of every scalar that it reads."""
+        nest, long = self.nest, [axis for axis in self.nest.over if length(axis) >= _LONG_COLUMN]
+        scalars = [x for x in nest.loads() if self.vector not in x.axes and not x.axes.isdisjoint(nest.over)]
+        offsets = [self.storage.offset(load.tensor, load.subscripts) for load in scalars]
+        return bool(offsets) and all(any(affine.coefficient(at, axis) == 1 for axis in long) for at in offsets)
 
     def _dispersal(self) -> float:
         """Lanes along a batch axis tie distant parts of every operand into one task, which then fits no cache."""
