@@ -11,6 +11,7 @@ from einkern.ir.nodes import Axis
 
 _REDUCING_STEP, _WINDOW_STEP = 192, 48  # the most instructions, once a tile is unrolled
 _MOST_AXES = 4
+_MANY_TILES = 50  # beside which a slow last one is no matter
 
 Counts = dict[Axis, int]  # of rows, or of vectors
 
@@ -67,7 +68,8 @@ class Candidates:
     def _fits(self, counts: Counts, slide: Slide | None) -> bool:
         accumulators = math.prod(counts.values())
         # With no registers for masks, a last tile that is only just short keeps its mask among the vectors.
-        is_masked = 0 < -length(self.vector) % (counts[self.vector] * self.lanes) < self.lanes
+        width, extent = counts[self.vector] * self.lanes, length(self.vector)
+        is_masked = 0 < -extent % width < self.lanes and extent < _MANY_TILES * width
         room = self.spare - accumulators - (is_masked and not self.target.has_avx512)
         if slide:
             return slide.held(self.reads, {**counts, slide.tap: length(slide.tap)}) <= room

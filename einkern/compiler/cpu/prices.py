@@ -20,7 +20,6 @@ from einkern.ir.target import Target
 INSTRUCTION, STORE, LATENCY, _GUARD = 0.5, 1.0, 4.0, 2.0
 _LOAD, VECTOR, _SHIFTED = 0.5, 1.0, 1.5  # a scalar; a vector, which may come from L2; one that straddles two lines
 _TAP = 0.15  # for each of the steps that a tile takes at once, since each waits for the one before
-_CROWDING = 1.15  # on the loads of a contraction, which compete with its arithmetic to be issued
 _TRANSPOSE, _GATHER, _SCATTER = 5.0, 4.0, 6.0  # for a vector; for a lane; for a lane
 _CONFLICT, _CONFLICTING_ROWS = 2.0, 64  # for a read that goes down more than so many rows in the same cache sets
 _WIDEST_PATTERN = 8  # vectors in a tile whose lanes follow a pattern
@@ -38,6 +37,7 @@ class Work:
     distant: set[Expr] = field(default_factory=set)  # unrolling these takes vectors from far apart
     conflicts: float = 0  # reads that step through so few cache sets that no other tile finds their lines again
     period: int = 1  # a tile this wide sees the same pattern of lanes every time
+    is_contraction: bool = False
     slides: list[Slide] = field(default_factory=list)
 
     def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0, taps: int = 1) -> float:
@@ -50,7 +50,9 @@ class Work:
         if any(instances.get(axis, 1) > 8 for axis in self.aliasing):
             memory *= 2
         overhead = 0.3 + _CONFLICT * self.conflicts + _TAP * (taps > 1)
-        return max(compute, memory, floor * taps) + 0.1 * (compute + memory) + overhead * taps
+        # Loads that outnumber the multiply-adds also compete with them to be issued.
+        loading = memory + self.is_contraction * min(max(memory - compute, 0), 0.15 * memory)
+        return max(compute, loading, floor * taps) + 0.1 * (compute + memory) + overhead * taps
 
     def distinct(self, axes: frozenset[Axis], instances: dict[Axis, float]) -> float:
         """How many times a tile does the access that depends on `axes`."""
@@ -115,8 +117,7 @@ class Prices:
         if fuses and body not in packed:
             work.compute[body.axes] -= INSTRUCTION
         work.compute[everything] += INSTRUCTION * (1 if combiner in ("add", "mul") else 2)
-        for axes in work.memory if self.reuses else ():
-            work.memory[axes] *= _CROWDING
+        work.is_contraction = self.reuses
         finish.compute[everything] += INSTRUCTION
         if self.vector in self.nest.over:
             finish.compute[frozenset(self.nest.axes)] += 3 * INSTRUCTION * math.log2(self.lanes)

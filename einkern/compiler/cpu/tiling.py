@@ -135,7 +135,7 @@ class _Model:
         if not (self.prices.reuses and self.vector in self.nest.axes):
             return 1
         vectors = steps * sum([step.distinct(axes, instances) for axes in step.memory if self.vector in axes])
-        room = 0.6 if self.in_runs else 0.25  # of the cache, beside the lines of the scalars
+        room = 0.5 if self.in_runs else 0.25  # of the cache, beside the lines of the scalars
         return 1 + 0.5 * min(max(vectors * self.target.vector_bytes / self.target.l2_bytes - room, 0), 0.5)
 
     def _broadcasts_runs(self) -> bool:
