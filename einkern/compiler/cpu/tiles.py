@@ -24,7 +24,7 @@ from einkern.ir.target import Target
 # reused, every register holds an accumulator and the others live in memory, so that happens less often.
 _LONGEST_SUM, _LONGEST_CONTRACTION = 64, 256
 _UNROLLED_INSTRUCTIONS = 160
-_UNROLLED_PER_REGISTER = 9  # in a tile that fills the registers; loops of a few steps would add a fifth to its work
+_UNROLLED_CONTRACTION = 170  # even if it fills the registers: loops of a few steps would add a fifth to its work
 _SMALL_WINDOW = 9  # a reduction this short is always unrolled, so that its tests on indices fold
 
 Values = dict[Axis, Expr]
@@ -185,7 +185,7 @@ class _Accumulation:
             steps *= level.count + (level.axis is self.across)
         each = self.count * (1 + sum(map(total_instructions, self.terms)))
         if self.tap or (self.is_crowded and self.nest.reuses):
-            return steps * each <= _UNROLLED_PER_REGISTER * self.finish.target.registers
+            return steps * each <= _UNROLLED_CONTRACTION
         is_short = steps * each <= _UNROLLED_INSTRUCTIONS or (is_window(self.nest) and each <= _UNROLLED_INSTRUCTIONS)
         return is_short and not self.is_crowded
 

@@ -94,8 +94,11 @@ class _Model:
     def choice(self, sizes: dict[Axis, int]) -> Choice:
         tile = Tile(sizes, self.vector, self.lanes)
         unpacked = [operand for operand in self.operands[-1] if self.step and operand not in self.packed]
-        copied = [o for o in unpacked if is_better_copied(o, self.nest, tile, self.storage, self.target)]
-        copying = sum(copying_cycles(operand, self.nest, tile, self.storage) for operand in copied)
+        setting = self.nest, tile, self.storage, self.target
+        copied = [operand for operand in unpacked if is_better_copied(operand, *setting)]
+        # An operand that jumps waits for memory at least as long as a copy of it would.
+        slow = [operand for operand in unpacked if operand in copied or jumps(operand, *setting)]
+        copying = sum(copying_cycles(operand, self.nest, tile, self.storage) for operand in slow)
         return Choice((self.cycles(sizes) + self.packing + copying) * self._dispersal(), tile, self.packed + copied)
 
     def cycles(self, sizes: dict[Axis, int]) -> float:
