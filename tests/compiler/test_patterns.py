@@ -255,3 +255,12 @@ def test_a_broadcast_operand_is_copied_only_if_it_jumps():
 def test_small_groups_of_long_rows_are_normalised_in_one_kernel():
     shapes = (8, 128, 56, 56), (128,), (128,)
     assert len(explained(lambda x, gain, bias: ek.nn.group_norm(x, 32, gain, bias), *shapes).kernels) == 1
+
+
+def test_a_product_that_is_copied_whole(machine):
+    def body(x, y):
+        (i, j), k = ek.indices("i j"), ek.index("k", 33)
+        return ek.tensor(i, ek.sum(x[j, i] * y[j, i], over=(j, k)))
+
+    x, y = normal(2, 32), normal(2, 32, seed=1)
+    assert_close(ek.op(body)(x, y), 33 * (x.astype(float) * y).sum(0))

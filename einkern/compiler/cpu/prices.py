@@ -37,6 +37,7 @@ class Work:
     distant: set[Expr] = field(default_factory=set)  # unrolling these takes vectors from far apart
     conflicts: float = 0  # reads that step through so few cache sets that no other tile finds their lines again
     period: int = 1  # a tile this wide sees the same pattern of lanes every time
+    packed: Container[Expr] = ()  # the values that are only read
     is_contraction: bool = False
     slides: list[Slide] = field(default_factory=list)
 
@@ -76,7 +77,7 @@ class Prices:
 
     def of(self, roots: Sequence[Expr], packed: Mapping[Expr, Operand]) -> Work:
         """Computing `roots`, of which the parts in `packed` are only read."""
-        work, total = Work(), self.nest.reduction and self.nest.reduction.total
+        work, total = Work(packed=packed), self.nest.reduction and self.nest.reduction.total
         for node in traverse.postorder(roots, lambda node: () if node in packed else node.operands):
             if node in packed:
                 rows = [len(form) for form in packed[node].basis if self.vector in dict(form)]
@@ -109,12 +110,12 @@ class Prices:
         ]
         return [axis for axis in long if any(affine.coefficient(at, axis) == 1 for at in offsets)] or long[-1:]
 
-    def add_combining(self, work: Work, finish: Work, packed: Container[Expr]) -> None:
+    def add_combining(self, work: Work, finish: Work) -> None:
         assert self.nest.reduction
         body, combiner = self.nest.reduction.body, self.nest.reduction.combiner
         everything = frozenset(self.nest.axes + self.nest.over)
         fuses = combiner == "add" and isinstance(body, Apply) and body.op == "mul" and self.target.has_fma
-        if fuses and body not in packed:
+        if fuses and body not in work.packed:
             work.compute[body.axes] -= INSTRUCTION
         work.compute[everything] += INSTRUCTION * (1 if combiner in ("add", "mul") else 2)
         work.is_contraction = self.reuses

@@ -74,12 +74,12 @@ class _Model:
         self.outputs, self.terms = volume(nest.axes), volume(nest.over)
         self.packed: list[Operand] = []
         self.packing = 0.0
+        self.in_runs = prices.reuses and self._broadcasts_runs()
         self.finish = self._part(nest.value, operands[0], nest.axes)
         self.prices.add_store(self.finish)
         self.step = self._part(nest.reduction.body, operands[1], nest.axes + nest.over) if nest.reduction else None
         if self.step:
-            self.prices.add_combining(self.step, self.finish, {operand.value for operand in self.packed})
-            self.in_runs = prices.reuses and self._broadcasts_runs()
+            self.prices.add_combining(self.step, self.finish)
             self.step.slides = [] if is_window(nest) or self.in_runs else slides_of(nest, self.vector, self.step.memory)
 
     def tiles(self) -> Iterator[dict[Axis, int]]:
