@@ -14,7 +14,7 @@ from workloads import Workload, conv, max_pool
 import einkern as ek
 from einkern.compiler.cpu import shuffles
 from einkern.ir.dtypes import INT8, INT32, INT64
-from einkern.ir.loops import Lanes
+from einkern.ir.loops import Assign, Lanes, Loop, When
 
 
 @pytest.fixture(params=[name for name in CPUS if name != "x86-64-v3"])
@@ -227,7 +227,8 @@ def test_sliding_reads(machine, shape, weights, options):
 
 
 def test_a_tile_takes_all_the_taps_of_a_sliding_read():
-    assert "7 of p1 x 3 of i1 x" in explained(partial(conv, pad=1), (8, 512, 7, 7), (512, 512, 3, 3)).explain()
+    plan = explained(partial(conv, pad=1), (8, 512, 7, 7), (512, 512, 3, 3)).explain()
+    assert "4 of p1 x 3 of n x 3 of i1 x" in plan  # half a row of 7 in three images, and all three taps
 
 
 @pytest.mark.parametrize("direction", [1, -1])
@@ -264,3 +265,46 @@ def test_a_product_that_is_copied_whole(machine):
 
     x, y = normal(2, 32), normal(2, 32, seed=1)
     assert_close(ek.op(body)(x, y), 33 * (x.astype(float) * y).sum(0))
+
+
+MASKS = {
+    "lower": lambda i, j: j <= i,
+    "upper": lambda i, j: j > i + 1,
+    "band": lambda i, j: (j >= i - 9) & (j < i + 3),
+    "corners": lambda i, j: ~((2 * j < 150 - i) & (i - 3 * j <= 5)) | (i < 1),
+    "blocks": lambda i, j: i // 20 <= j // 24,
+    "diagonal": lambda i, j: i == j,
+}
+
+
+@pytest.mark.parametrize(("mask", "dynamic"), [*((mask, None) for mask in MASKS), ("band", {"a": (0,)})])
+def test_masked_contractions(machine, mask, dynamic):
+    def body(a, b):
+        i, j, k = ek.indices("i j k")
+        test = MASKS[mask](i, j)
+        kept = ek.where(test, 2 * ek.sum(a[i, k] * b[k, j], over=k), -1)
+        return ek.tensor((i, j), kept), ek.tensor((i, j), ek.where(test, 3, ek.max(a[i, k] + b[k, j], over=k)) + 1)
+
+    a, b = normal(83, 21), normal(21, 77, seed=1)
+    test = MASKS[mask](*np.ogrid[:83, :77])
+    kept, dropped = ek.op(body, dynamic=dynamic)(a, b)
+    assert_close(kept, np.where(test, 2 * a.astype(float) @ b, -1))
+    assert_close(dropped, np.where(test, 3, (a[:, :, None] + b).max(1)) + 1)
+
+
+def test_a_masked_tile_skips_its_reduction():
+    def reduces_under_a_test(block, tested=False):
+        return any(
+            reduces_under_a_test(part.body, tested or (isinstance(part, When) and part.condition.op == "le"))
+            if isinstance(part, Loop | When)
+            else tested and isinstance(part, Assign)
+            for part in block
+        )
+
+    def body(a, b, mask):
+        i, j, k = ek.indices("i j k")
+        return ek.tensor((i, j), ek.where(mask(i, j), ek.sum(a[i, k] * b[k, j], over=k), 0))
+
+    for mask, skips in (("lower", True), ("diagonal", False)):
+        kernel = explained(lambda a, b, mask=mask: body(a, b, MASKS[mask]), (96, 64), (64, 96)).kernels[-1]
+        assert reduces_under_a_test(kernel.body) == skips

@@ -93,7 +93,7 @@ def in_even_tiles(name: str, span: Span, size: int, piece: Piece) -> Block:
     last = tiles(name, start, 2 - odd, half, piece) + tiles(name, start + half, odd, half + 1, piece)
     count = affine.subtract(affine.floordiv(span.length, size), build.cast(is_uneven, INT64))
     others = [other for other in span.lengths if other != length]
-    return tiles(name, 0, count, size, piece) + _when(is_uneven, last) + tails(span.length, others, size, 1, piece)
+    return tiles(name, 0, count, size, piece) + when(is_uneven, last) + tails(span.length, others, size, 1, piece)
 
 
 def tails(length: Expr, lengths: list[int] | None, size: int, lanes: int, piece: Piece) -> Block:
@@ -104,19 +104,19 @@ def tails(length: Expr, lengths: list[int] | None, size: int, lanes: int, piece:
     statements: Block = ()
     for count in lengths or ():
         if rest := count % size:
-            statements += _when(build.apply("eq", length, affine.index(count)), piece(count - rest, rest, None))
+            statements += when(build.apply("eq", length, affine.index(count)), piece(count - rest, rest, None))
     if lengths is not None or size == 1:
         return statements
     left = affine.mod(length, size)
     done = affine.multiply(affine.floordiv(length, size), size)
     for width in (lanes << n for n in reversed(range((size // lanes - 1).bit_length()))):
         at = affine.add(done, affine.multiply(affine.floordiv(left, 2 * width), 2 * width))
-        statements += _when(build.apply("le", affine.index(width), affine.mod(left, 2 * width)), piece(at, width, None))
+        statements += when(build.apply("le", affine.index(width), affine.mod(left, 2 * width)), piece(at, width, None))
     if lanes > 1:
         at, active = affine.add(done, affine.multiply(affine.floordiv(left, lanes), lanes)), affine.mod(left, lanes)
-        statements += _when(build.apply("lt", affine.index(0), active), piece(at, lanes, active))
+        statements += when(build.apply("lt", affine.index(0), active), piece(at, lanes, active))
     return statements
 
 
-def _when(test: Expr, body: Block) -> Block:
+def when(test: Expr, body: Block) -> Block:
     return body if test is build.TRUE else () if test is build.FALSE else (When(test, body),)

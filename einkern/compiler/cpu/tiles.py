@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from einkern.compiler.cpu import shuffles
+from einkern.compiler.cpu.masks import may_use
 from einkern.compiler.cpu.phases import evaluate_in_phases
 from einkern.compiler.cpu.slides import find_slides, sliding_order
-from einkern.compiler.cpu.spans import repeat, tails
+from einkern.compiler.cpu.spans import repeat, tails, when
 from einkern.compiler.cpu.streams import Leads, ahead_of, before_reducing, can_stream
 from einkern.compiler.cpu.vectors import Locate, Vectoriser
 from einkern.compiler.elementary import expand
@@ -67,8 +68,10 @@ class TileWriter:
         subscripts = [traverse.substitute(subscript, values) for subscript in self.subscripts]
         guard = build.TRUE
         if nest.reduction:
-            statements, totals = _Accumulation(self, nest.reduction, vectors).run(values)
-            vectors.define(traverse.substitute(nest.reduction.total, values), totals)
+            total = traverse.substitute(nest.reduction.total, values)
+            (needed, *_) = vectors.evaluate(may_use(value, total, vectors.local))
+            statements, totals = _Accumulation(self, nest.reduction, vectors).run(values, needed)
+            vectors.define(total, totals)
         elif nest.colliding is not None:
             guard = build.inside(subscripts, nest.tensor.shape)
             value = build.apply("add", build.load(nest.tensor, subscripts, True), value)
@@ -109,11 +112,11 @@ class _Accumulation:
         self.is_crowded = 2 * self.count > finish.target.registers
         self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
 
-    def run(self, values: Values) -> tuple[Block, list[Expr]]:
+    def run(self, values: Values, needed: Expr) -> tuple[Block, list[Expr]]:
         start, registers = self._fresh()
         self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in self.reduction.stops.items()})
         starts = {**values, **dict.fromkeys(self.reduction.over, affine.index(0))}
-        statements = (start, *self._loops(self._levels(), starts, registers))
+        statements = (start, *when(needed, self._loops(self._levels(), starts, registers)))
         if not self.across:
             return statements, list(registers)
         groups = (registers[n : n + self.copies] for n in range(0, self.count, self.copies))
