@@ -22,115 +22,117 @@ from workloads import Workload
 import einkern as ek
 
 
-def video_conv(x: Any, w: Any) -> Any:
-    """3 by 3 by 3, with a stride of 2 in space but not in time."""
-    n, k, c, d, r, s = ek.indices("n k c d r s")
-    t, p, q = ek.index("t", x.shape[2]), ek.index("p", (x.shape[3] + 1) // 2), ek.index("q", (x.shape[4] + 1) // 2)
-    voxel = x.padded(0)[n, c, t + d - 1, 2 * p + r - 1, 2 * q + s - 1]
-    return ek.tensor((n, k, t, p, q), ek.sum(voxel * w[k, c, d, r, s], over=(c, d, r, s)))
+def gated_linear(x: Any, w: Any, gate: Any) -> Any:
+    i, j, k = ek.indices("i j k")
+    opening = ek.sigmoid(ek.sum(x[i, k] * gate[j, k], over=k) / 16)
+    return ek.tensor((i, j), ek.sum(x[i, k] * w[j, k], over=k) * opening)
 
 
-def row_conv(x: Any, w: Any) -> Any:
-    """Inception's 1 by 7."""
-    n, k, c, p, s = ek.indices("n k c p s")
-    q = ek.index("q", x.shape[3])
-    return ek.tensor((n, k, p, q), ek.sum(x.padded(0)[n, c, p, q + s - 3] * w[k, c, 0, s], over=(c, s)))
+def causal_conv(x: Any, w: Any) -> Any:
+    """WaveNet's: three taps into the past, five samples apart."""
+    n, k, c, r = ek.indices("n k c r")
+    t = ek.index("t", x.shape[2])
+    return ek.tensor((n, k, t), ek.sum(x.padded(0)[n, c, t + 5 * (r - 2)] * w[k, c, r], over=(c, r)))
 
 
-def shared_key_attention(q: Any, k: Any, v: Any) -> Any:
-    """Four heads of queries share each head of keys and values."""
-    h, i, j, d, e = ek.indices("h i j d e")
-    score = ek.sum(q[h, i, d] * k[h // 4, j, d], over=d) * q.shape[2] ** -0.5
-    weight = ek.exp(score - ek.logsumexp(score, over=j))
-    return ek.tensor((h, i, e), ek.sum(weight * v[h // 4, j, e], over=j))
+def grouped_5x3(x: Any, w: Any) -> Any:
+    """Seven groups, and no padding."""
+    n, k, c, r, s = ek.indices("n k c r s")
+    p, q = ek.index("p", x.shape[2] - 4), ek.index("q", x.shape[3] - 2)
+    pixel = x[n, k // (w.shape[0] // 7) * w.shape[1] + c, p + r, q + s]
+    return ek.tensor((n, k, p, q), ek.sum(pixel * w[k, c, r, s], over=(c, r, s)))
 
 
-def shared_key_attention_torch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q[None], k[None], v[None], enable_gqa=True)[0]
+def biased_attention(q: Any, k: Any, v: Any, bias: Any) -> Any:
+    """Few queries look at many keys, with one bias for all the heads."""
+    scores = ek.einsum("hid,hjd->hij", q, k) * q.shape[2] ** -0.5 + bias
+    weights = ek.exp(scores - ek.max(scores, axis=2, keepdims=True))
+    return weights @ v / ek.sum(weights, axis=2, keepdims=True)
 
 
-def instance_norm_leaky(x: Any, gain: Any, bias: Any) -> Any:
+def biased_attention_torch(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], bias)[0]
+
+
+def residual_norm(x: Any, branch: Any, scale: Any) -> Any:
+    i, j = ek.indices("i j")
+    total = x[i, j] + scale[j] * branch[i, j]
+    centred = total - ek.mean(total, over=j)
+    return ek.tensor((i, j), centred / ek.sqrt(ek.mean(centred**2, over=j) + 1e-5))
+
+
+def mish(x: Any, bias: Any) -> Any:
+    y = x + bias[:, None, None]
+    return y * ek.tanh(ek.log1p(ek.exp(y)))
+
+
+def response_norm(library: Any, x: Any, gain: Any) -> Any:
+    """ConvNeXt V2's: each channel's energy, relative to the mean of all."""
+    energy = library.sqrt((x * x).sum((2, 3)))
+    return x + x * (gain * energy / energy.mean(1)[:, None])[:, :, None, None]
+
+
+def dilate(x: Any, shape: Any) -> Any:
+    """Grey-scale dilation, with a learnt 5 by 5 shape for each channel."""
+    n, c, r, s = ek.indices("n c r s")
+    p, q = ek.index("p", x.shape[2] - 4), ek.index("q", x.shape[3] - 4)
+    return ek.tensor((n, c, p, q), ek.max(x[n, c, p + r, q + s] + shape[c, r, s], over=(r, s)))
+
+
+def dilate_torch(x: Tensor, shape: Tensor) -> Tensor:
+    return (x.unfold(2, 5, 1).unfold(3, 5, 1) + shape[:, None, None]).amax((4, 5))
+
+
+def guided_smoothing(x: Any, guide: Any) -> Any:
+    """Each pixel is a mean of 7 by 7, weighted by how like it they are in the guide."""
     n, c, h, w = ek.indices("n c h w")
-    centred = x[n, c, h, w] - ek.mean(x[n, c, h, w], over=(h, w))
-    y = centred / ek.sqrt(ek.mean(centred**2, over=(h, w)) + 1e-5) * gain[c] + bias[c]
-    return ek.tensor((n, c, h, w), ek.where(y > 0, y, 0.2 * y))
+    r, s = ek.index("r", 7), ek.index("s", 7)
+    weight = ek.exp(-((guide.padded(0)[n, h + r - 3, w + s - 3] - guide[n, h, w]) ** 2))
+    total = ek.sum(weight * x.padded(0)[n, c, h + r - 3, w + s - 3], over=(r, s))
+    return ek.tensor((n, c, h, w), total / ek.sum(weight, over=(r, s)))
 
 
-def instance_norm_leaky_torch(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
-    return F.leaky_relu(F.instance_norm(x, weight=gain, bias=bias), 0.2)
+def guided_smoothing_torch(x: Tensor, guide: Tensor) -> Tensor:
+    pixels, guides = (F.pad(t, (3, 3, 3, 3)).unfold(2, 7, 1).unfold(3, 7, 1) for t in (x, guide[:, None]))
+    weight = torch.exp(-((guides - guide[:, None, :, :, None, None]) ** 2))
+    return (weight * pixels).sum((4, 5)) / weight.sum((4, 5))
 
 
-def snake(library: Any, x: Any, log_rate: Any) -> Any:
-    """A periodic activation with a learnt rate for each channel."""
-    rate = library.exp(log_rate / 4)[:, None]
-    return x + library.sin(rate * x) ** 2 / rate
-
-
-def cosine_similarity(a: Any, b: Any) -> Any:
-    a, b = (x / ek.maximum(ek.sqrt(ek.sum(x * x, axis=1, keepdims=True)), 1e-8) for x in (a, b))
-    return ek.sum(a * b, axis=1)
-
-
-def dynamic_conv(x: Any, logits: Any) -> Any:
-    """Each token and head has a causal filter of its own, normalised by a softmax."""
-    n, t, h, d, r = ek.indices("n t h d r")
-    weight = ek.exp(logits[n, t, h, r] - ek.logsumexp(logits[n, t, h, r], over=r))
-    return ek.tensor((n, t, h, d), ek.sum(weight * x.padded(0)[n, t + r - 14, h, d], over=r))
-
-
-def dynamic_conv_torch(x: Tensor, logits: Tensor) -> Tensor:
-    windows = F.pad(x, (0, 0, 0, 0, 14, 0)).unfold(1, 15, 1)
-    return (windows * logits.softmax(3)[:, :, :, None]).sum(4)
-
-
-def potential(library: Any, places: Any, charges: Any) -> Any:
-    """The softened potential at each particle, from all of them."""
-    squares = ((places[:, :, None] - places[:, None]) ** 2).sum(3)
-    return (charges[:, None] * library.rsqrt(squares + 0.1)).sum(2)
-
-
-def stereo_costs(left: Any, right: Any) -> Any:
-    """The L1 distance between features, at each of 23 disparities."""
-    n, c, h, w = ek.indices("n c h w")
-    d = ek.index("d", 23)
-    return ek.tensor((n, d, h, w), ek.sum(abs(left[n, c, h, w] - right.padded(0)[n, c, h, w - d]), over=c))
-
-
-def stereo_costs_torch(left: Tensor, right: Tensor) -> Tensor:
-    padded, width = F.pad(right, (22, 0)), right.shape[3]
-    return torch.stack([(left - padded[..., 22 - d : 22 - d + width]).abs().sum(1) for d in range(23)], 1)
+def canberra(a: Any, b: Any) -> Any:
+    """The Canberra distance between every row of one and of the other."""
+    return (abs(a[:, None] - b) / (abs(a[:, None]) + abs(b) + 0.01)).sum(2)
 
 
 def suite(small: bool = False) -> list[Workload]:
     def size(full: int, little: int) -> int:
         return little if small else full
 
-    height, width, tokens, features = size(53, 7), size(59, 11), size(509, 17), size(389, 13)
-    channels, outputs, samples = size(97, 5), size(83, 7), size(4999, 29)
+    height, width, rows, features = size(47, 7), size(61, 11), size(467, 17), size(419, 13)
+    channels, outputs, samples, keys = size(89, 5), size(101, 7), size(1301, 29), size(1153, 19)
     return [
-        Workload("experts_train", "vendor", [(7, size(211, 5), features), (7, size(331, 9), features)],
-                 lambda x, w: ek.einsum("eti,eoi->eto", x, w), lambda x, w: x @ w.mT,
-                 True, terms=7 * size(211 * 331, 5 * 9) * features),
-        Workload("video_conv", "vendor", [(2, 19, 11, height, width), (37, 19, 3, 3, 3)],
-                 video_conv, lambda x, w: F.conv3d(x, w, stride=(1, 2, 2), padding=1),
-                 images=True, terms=2 * 11 * ((height + 1) // 2) * ((width + 1) // 2) * 37 * 19 * 27),
-        Workload("row_conv_train", "vendor", [(11, channels, 17, 19), (outputs, channels, 1, 7)],
-                 row_conv, lambda x, w: F.conv2d(x, w, padding=(0, 3)),
-                 True, images=True, terms=11 * 17 * 19 * outputs * channels * 7),
-        Workload("shared_key_attention", "vendor", [(12, tokens, 72), (3, tokens, 72), (3, tokens, 72)],
-                 shared_key_attention, shared_key_attention_torch, terms=12 * tokens * tokens * 2 * 72),
-        Workload("instance_norm_leaky_train", "fused", [(7, channels, height, width), (channels,), (channels,)],
-                 instance_norm_leaky, instance_norm_leaky_torch, True, images=True),
-        Workload("snake_train", "fused", [(5, channels, samples), (channels,)],
-                 partial(snake, ek), partial(snake, torch), True),
-        Workload("cosine_similarity_train", "fused", [(size(3001, 7), size(769, 37))] * 2,
-                 cosine_similarity, F.cosine_similarity, True),
-        Workload("dynamic_conv_train", "custom", [(3, tokens, 7, 61), (3, tokens, 7, 15)],
-                 dynamic_conv, dynamic_conv_torch, True, terms=3 * tokens * 7 * 61 * 15),
-        Workload("potential_train", "custom", [(7, tokens, 3), (7, tokens)],
-                 partial(potential, ek), partial(potential, torch), True, terms=7 * tokens * tokens * 4),
-        Workload("stereo_costs_train", "custom", [(2, 29, height, size(157, 31))] * 2,
-                 stereo_costs, stereo_costs_torch, True, terms=2 * 29 * height * size(157, 31) * 23),
+        Workload("gated_linear_train", "vendor", [(rows, features), *[(size(601, 9), features)] * 2],
+                 gated_linear, lambda x, w, gate: F.linear(x, w) * (F.linear(x, gate) / 16).sigmoid(),
+                 True, terms=2 * rows * size(601, 9) * features),
+        Workload("causal_conv_train", "vendor", [(5, channels, samples), (outputs, channels, 3)],
+                 causal_conv, lambda x, w: F.conv1d(F.pad(x, (10, 0)), w, dilation=5),
+                 True, terms=5 * samples * outputs * channels * 3),
+        Workload("grouped_5x3", "vendor", [(11, 7 * 13, height, width), (7 * 19, 13, 5, 3)],
+                 grouped_5x3, lambda x, w: F.conv2d(x, w, groups=7),
+                 images=True, terms=11 * (height - 4) * (width - 2) * 7 * 19 * 13 * 15),
+        Workload("biased_attention", "vendor", [(11, outputs, 88), (11, keys, 88), (11, keys, 88), (outputs, keys)],
+                 biased_attention, biased_attention_torch, terms=11 * outputs * keys * 2 * 88),
+        Workload("residual_norm_train", "fused", [*[(size(5003, 7), features)] * 2, (features,)],
+                 residual_norm, lambda x, branch, scale: F.layer_norm(x + scale * branch, (features,)), True),
+        Workload("mish_train", "fused", [(11, channels, height, width), (channels,)],
+                 mish, lambda x, bias: F.mish(x + bias[:, None, None]), True, images=True),
+        Workload("response_norm_train", "fused", [(11, channels, height, width), (channels,)],
+                 partial(response_norm, ek), partial(response_norm, torch), True, images=True),
+        Workload("dilate_train", "custom", [(3, channels, height, width), (channels, 5, 5)],
+                 dilate, dilate_torch, True, terms=3 * channels * (height - 4) * (width - 4) * 25),
+        Workload("guided_smoothing_train", "custom", [(5, 13, height, width), (5, height, width)],
+                 guided_smoothing, guided_smoothing_torch, True, terms=5 * 13 * height * width * 49),
+        Workload("canberra_train", "custom", [(rows, 43), (features, 43)],
+                 canberra, canberra, True, terms=rows * features * 43),
     ]  # fmt: skip
 
 

@@ -71,7 +71,7 @@ def test_a_race_that_fails_is_reported():
 
 
 @pytest.mark.parametrize(
-    "name", ["linear_gelu", "conv7x7_stride2", "row_conv_train", "convnet_train", "perceptron_train"]
+    "name", ["linear_gelu", "conv7x7_stride2", "causal_conv_train", "convnet_train", "perceptron_train"]
 )
 def test_flops_agree_with_pytorchs_count(name):
     with FlopCounterMode(display=False) as counter:
