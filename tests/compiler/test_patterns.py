@@ -148,9 +148,24 @@ def histogram(library, x, centres, widths):
     return library.exp(-(((x[:, :, None] - centres) * widths) ** 2)).mean(1)
 
 
-def test_sums_that_share_a_costly_term(machine):
+def peaks(library, x, centres, widths):
+    return (1 / (1 + ((x[:, :, None] - centres) * widths) ** 2)).mean(1)
+
+
+@pytest.mark.parametrize("function", [histogram, peaks])
+def test_sums_that_share_a_costly_term(machine, function):
     arrays = normal(5, 301), normal(11, seed=1), normal(11, seed=2)
-    check_gradients(partial(histogram, ek), partial(histogram, torch), *arrays)
+    check_gradients(partial(function, ek), partial(function, torch), *arrays)
+
+
+@pytest.mark.parametrize(("is_packed", "sums"), [(False, 1), (True, 2)])
+def test_sums_share_a_division_unless_it_is_packed(is_packed, sums):
+    def body(x, y, u, v):
+        p, r = ek.index("p", 200), ek.index("r", 33)
+        ratio = x[p + r] / y[p + r if is_packed else r]
+        return [ek.tensor((p,), ek.sum(ratio * weights[r], over=r)) for weights in (u, v)]
+
+    assert explained(body, (232,), (232,), (33,), (33,)).explain().count("sum over") == sums
 
 
 def test_sums_compute_a_shared_term_once_unless_one_needs_the_other():

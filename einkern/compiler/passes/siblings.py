@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from einkern.compiler.measures import instructions, is_static, volume
+from einkern.compiler.operands import find_operands
 from einkern.compiler.scopes import Scopes
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Stage
 
-_COSTLY = 14  # instructions
+_COSTLY, _FUNCTION = 8, 14  # the instructions of a division, and of the cheapest elementary function
 _MOST_SIBLINGS = 4
 _SHORTEST = 16  # terms in a merged reduction
 
@@ -68,10 +69,7 @@ def _families(program: Program) -> list[list[_Sibling]]:
         if not isinstance(node, Stage) or not node.over:
             continue
         depth[node] += 1
-        domain = {*node.axes, *node.over}
-        parts = traverse.subexpressions(node.body)
-        core = next((part for part in parts if part.axes == domain and instructions(part) >= _COSTLY), None)
-        if core and is_static(*domain) and scopes.of(node) is None:
+        if is_static(*node.axes, *node.over) and scopes.of(node) is None and (core := _core(node)):
             axes = [part for part in traverse.subexpressions(core) if isinstance(part, Axis)]
             standard: dict[Axis, Expr] = {
                 a: names.setdefault((n, a.extent), Axis("", a.extent)) for n, a in enumerate(axes)
@@ -79,6 +77,15 @@ def _families(program: Program) -> list[list[_Sibling]]:
             key = traverse.substitute(core, standard), node.combiner, node.dtype, depth[node]
             families[key].append(_Sibling(node, standard))
     return list(families.values())
+
+
+def _core(stage: Stage) -> Expr | None:
+    """The first function, or else root or division, that is new at every point. One that repeats will be packed."""
+    axes = (*stage.axes, *stage.over)
+    costly = [part for part in traverse.subexpressions(stage.body) if instructions(part) >= _COSTLY]
+    costly = [part for part in costly if part.axes == set(axes)]
+    fresh = [part for part in costly if all(found.value is not part for found in find_operands(part, axes, set()))]
+    return max(fresh, key=lambda part: min(instructions(part), _FUNCTION), default=None)
 
 
 def _renaming(sibling: _Sibling, other: _Sibling) -> dict[Axis, Expr]:
