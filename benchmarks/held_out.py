@@ -80,27 +80,24 @@ def dilate(x: Any, shape: Any) -> Any:
 
 
 def dilate_torch(x: Tensor, shape: Tensor) -> Tensor:
-    return (x.unfold(2, 5, 1).unfold(3, 5, 1) + shape[:, None, None]).amax((4, 5))
+    # Not Tensor.unfold: taken twice, its gradient corrupts the heap under torch.compile in PyTorch 2.13.
+    n, c, h, w = x.shape
+    return (F.unfold(x, 5).view(n, c, 25, h - 4, w - 4) + shape.view(c, 25, 1, 1)).amax(2)
 
 
-def guided_smoothing(x: Any, guide: Any) -> Any:
-    """Each pixel is a mean of 7 by 7, weighted by how like it they are in the guide."""
-    n, c, h, w = ek.indices("n c h w")
-    r, s = ek.index("r", 7), ek.index("s", 7)
-    weight = ek.exp(-((guide.padded(0)[n, h + r - 3, w + s - 3] - guide[n, h, w]) ** 2))
-    total = ek.sum(weight * x.padded(0)[n, c, h + r - 3, w + s - 3], over=(r, s))
-    return ek.tensor((n, c, h, w), total / ek.sum(weight, over=(r, s)))
+def locally_connected(x: Any, w: Any) -> Any:
+    """Each channel and pixel has 3 by 3 weights of its own."""
+    n, c, p, q, r, s = ek.indices("n c p q r s")
+    return ek.tensor((n, c, p, q), ek.sum(x.padded(0)[n, c, p + r - 1, q + s - 1] * w[c, r, s, p, q], over=(r, s)))
 
 
-def guided_smoothing_torch(x: Tensor, guide: Tensor) -> Tensor:
-    pixels, guides = (F.pad(t, (3, 3, 3, 3)).unfold(2, 7, 1).unfold(3, 7, 1) for t in (x, guide[:, None]))
-    weight = torch.exp(-((guides - guide[:, None, :, :, None, None]) ** 2))
-    return (weight * pixels).sum((4, 5)) / weight.sum((4, 5))
+def locally_connected_torch(x: Tensor, w: Tensor) -> Tensor:
+    return (F.unfold(x, 3, padding=1).view(-1, *w.shape) * w).sum((2, 3))
 
 
-def canberra(a: Any, b: Any) -> Any:
-    """The Canberra distance between every row of one and of the other."""
-    return (abs(a[:, None] - b) / (abs(a[:, None]) + abs(b) + 0.01)).sum(2)
+def additive_scores(library: Any, queries: Any, keys: Any, v: Any) -> Any:
+    """Bahdanau's attention scores: a hidden layer for every pair of a query and a key."""
+    return (library.tanh(queries[:, :, None] + keys[:, None]) * v).sum(3)
 
 
 def suite(small: bool = False) -> list[Workload]:
@@ -129,10 +126,10 @@ def suite(small: bool = False) -> list[Workload]:
                  partial(response_norm, ek), partial(response_norm, torch), True, images=True),
         Workload("dilate_train", "custom", [(3, channels, height, width), (channels, 5, 5)],
                  dilate, dilate_torch, True, terms=3 * channels * (height - 4) * (width - 4) * 25),
-        Workload("guided_smoothing_train", "custom", [(5, 13, height, width), (5, height, width)],
-                 guided_smoothing, guided_smoothing_torch, True, terms=5 * 13 * height * width * 49),
-        Workload("canberra_train", "custom", [(rows, 43), (features, 43)],
-                 canberra, canberra, True, terms=rows * features * 43),
+        Workload("locally_connected_train", "custom", [(13, 23, height, width), (23, 3, 3, height, width)],
+                 locally_connected, locally_connected_torch, True, terms=13 * 23 * height * width * 9),
+        Workload("additive_scores_train", "custom", [(7, width, 131), (7, outputs, 131), (131,)],
+                 partial(additive_scores, ek), partial(additive_scores, torch), True, terms=7 * width * outputs * 131),
     ]  # fmt: skip
 
 
