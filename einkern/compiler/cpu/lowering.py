@@ -11,6 +11,7 @@ from einkern.compiler.cpu.edges import plain_tiles
 from einkern.compiler.cpu.fusion import Cycle, fuse, groups_of
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.cpu.hazards import find_hazards
+from einkern.compiler.cpu.lookahead import Lookahead, next_reads
 from einkern.compiler.cpu.memory import plan_frozen, plan_scratch, plan_workspace
 from einkern.compiler.cpu.notes import describe, name_tensors, workload
 from einkern.compiler.cpu.planning import Planner
@@ -103,6 +104,9 @@ class _KernelWriter:
         place, further = memory.locate(tensor)
         return Buffer(name, tensor.dtype, space, place), affine.add(offset, further)
 
+    def _buffer(self, tensor: Tensor) -> Buffer:
+        return self._locate(tensor, [affine.index(0)] * len(tensor.shape))[0]
+
     def _members(self, values: dict[Expr, Expr]) -> Block:
         members = self.group.members
         return tuple(statement for m in members for statement in self._member(m, m.nest.replacing(values)))
@@ -110,9 +114,11 @@ class _KernelWriter:
     def _member(self, member: Member, nest: Nest) -> Block:
         streaming = bypasses_cache(member, self.group, self.phase.storage, self.phase.target)
         streams = find_streams(member, self.group, self.phase.storage, self.phase.target, streaming)
-        leads = {self._locate(t, [affine.index(0)] * len(t.shape))[0]: lead for t, lead in streams.items()}
-        writer = TileWriter(nest, self._locate, self.phase.target, leads, streaming)
+        leads = {self._buffer(tensor): lead for tensor, lead in streams.items()}
         spans = {axis: self.tasks.span(member.reaches[axis], axis.extent) for axis in nest.axes}
+        wanted = next_reads(member, self.group, self.tasks, self.phase.storage, self.phase.target)
+        lookahead = Lookahead(nest, spans, {self._buffer(t): w for t, w in wanted.items()}) if wanted else None
+        writer = TileWriter(nest, self._locate, self.phase.target, leads, streaming, lookahead)
 
         def loops(starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
             if len(starts) == len(nest.axes):

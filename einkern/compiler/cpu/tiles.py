@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from einkern.compiler.cpu import shuffles
+from einkern.compiler.cpu.lookahead import Lookahead
 from einkern.compiler.cpu.masks import may_use
 from einkern.compiler.cpu.phases import evaluate_in_phases
 from einkern.compiler.cpu.slides import find_slides, sliding_order
@@ -44,8 +45,11 @@ class _Level:
 
 
 class TileWriter:
-    def __init__(self, nest: Nest, locate: Locate, target: Target, leads: Leads, streaming: bool) -> None:
-        self.nest, self.locate, self.target, self.leads, self.streaming = nest, locate, target, leads, streaming
+    def __init__(
+        self, nest: Nest, locate: Locate, target: Target, leads: Leads, streaming: bool, lookahead: Lookahead | None
+    ) -> None:
+        self.nest, self.locate, self.target = nest, locate, target
+        self.leads, self.streaming, self.lookahead = leads, streaming, lookahead
         self.value = self._expand(nest.value)
         self.subscripts = [self._expand(subscript) for subscript in nest.subscripts]
         if nest.reduction:
@@ -70,7 +74,7 @@ class TileWriter:
         if nest.reduction:
             total = traverse.substitute(nest.reduction.total, values)
             (needed, *_) = vectors.evaluate(may_use(value, total, vectors.local))
-            statements, totals = _Accumulation(self, nest.reduction, vectors).run(values, needed)
+            statements, totals = _Accumulation(self, nest.reduction, vectors, starts).run(values, needed)
             vectors.define(total, totals)
         elif nest.colliding is not None:
             guard = build.inside(subscripts, nest.tensor.shape)
@@ -101,7 +105,8 @@ class TileWriter:
 
 
 class _Accumulation:
-    def __init__(self, writer: TileWriter, reduction: Reduction, finish: Vectoriser) -> None:
+    def __init__(self, writer: TileWriter, reduction: Reduction, finish: Vectoriser, corner: Values) -> None:
+        self.lookahead, self.corner = writer.lookahead, corner
         self.terms, self.reduction, self.finish, self.nest = writer.terms, reduction, finish, writer.nest
         tile, self.leads = writer.nest.tile, writer.leads
         self.across = tile.vector if tile.vector in reduction.over else None  # lanes along the reduction
@@ -111,12 +116,16 @@ class _Accumulation:
         self.taps = tile.size(self.tap) if self.tap else 1
         self.is_crowded = 2 * self.count > finish.target.registers
         self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
+        self.looped: list[_Level] = []
 
     def run(self, values: Values, needed: Expr) -> tuple[Block, list[Expr]]:
         start, registers = self._fresh()
         self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in self.reduction.stops.items()})
+        levels = self._levels()
+        if self.lookahead:
+            self.looped = [level for n, level in enumerate(levels) if not self._unrolls(levels[n:])]
         starts = {**values, **dict.fromkeys(self.reduction.over, affine.index(0))}
-        statements = (start, *when(needed, self._loops(self._levels(), starts, registers)))
+        statements = (start, *when(needed, self._loops(levels, starts, registers)))
         if not self.across:
             return statements, list(registers)
         groups = (registers[n : n + self.copies] for n in range(0, self.count, self.copies))
@@ -164,7 +173,7 @@ class _Accumulation:
         def body(step: Expr) -> Block:
             moved = {**values, axis: affine.combine([(base, 1), (step, level.stride)])}
             if not level.restarts:
-                return (*apart, *self._loops(inner, moved, registers))
+                return (*apart, *self._requests(level, moved), *self._loops(inner, moved, registers))
             start, partial = self._fresh()
             total = _assign(registers, list(map(self._combine, registers, partial)))
             return (start, *self._loops(inner, moved, partial), total)
@@ -181,6 +190,12 @@ class _Accumulation:
         tile, extent = self.nest.tile, self.extents[axis]
         lengths = [extent.bounds[0]] if isinstance(extent, Const) else None
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
+
+    def _requests(self, level: _Level, values: Values) -> Block:
+        if not (self.lookahead and self.looped and level is self.looped[-1]):
+            return ()
+        axes = list(dict.fromkeys(level.axis for level in self.looped))
+        return self.lookahead.requests({**values, **self.corner}, axes)
 
     def _unrolls(self, levels: list[_Level]) -> bool:
         steps = self.taps

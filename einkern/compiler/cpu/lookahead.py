@@ -1,0 +1,106 @@
+"""A contraction leaves memory idle, so it asks, a little at each step, for what its thread's next task will pack."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from einkern.compiler.cpu.groups import Group, Member
+from einkern.compiler.cpu.spans import Span, Tasks
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import ceil_div, elements, known, length, volume
+from einkern.compiler.nests import Nest
+from einkern.ir import affine, build, traverse
+from einkern.ir.loops import ALIGNMENT, Block, Buffer, Prefetch
+from einkern.ir.nodes import Axis, Expr, Tensor
+from einkern.ir.target import Target
+
+_MOST_REQUESTS = 4  # in one step
+_HUNGRY = 0.25  # bytes read for each cycle of the contraction; with fewer, asking costs as much as it saves
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Runs of `run` elements on a grid from `start`, each of whose `dims` is a count and a stride."""
+
+    start: Expr
+    run: int
+    dims: list[tuple[int, int]]
+
+    @property
+    def runs(self) -> int:
+        return math.prod(count for count, _ in self.dims)
+
+    def start_of(self, number: Expr) -> Expr:
+        parts = [(self.start, 1)]
+        for count, stride in self.dims:
+            parts.append((affine.mod(number, count), stride))
+            number = affine.floordiv(number, count)
+        return affine.combine(parts)
+
+
+def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, target: Target) -> dict[Tensor, Wanted]:
+    """What the packs of the next task read from large tensors, if `member` is the contraction to fetch it."""
+    nest = member.nest
+    is_longest = member is max(group.members, key=lambda other: other.nest.cycles)
+    if not (is_longest and nest.reuses and nest.tile.vector in nest.axes) or group.scan:
+        return {}
+    made = {other.nest.tensor for other in group.members}
+    found = {}
+    for load, region in (read for other in group.members if other.nest.role == "pack" for read in other.reads):
+        tensor, itemsize = load.tensor, load.dtype.size
+        if tensor in made or elements(tensor) * itemsize < max(2 * target.l2_bytes, _HUNGRY * nest.cycles):
+            continue
+        wanted = _in_next_task(tensor, list(map(tasks.span, region, tensor.shape)), tasks.task, storage)
+        if wanted and 2 * wanted.runs * wanted.run * itemsize <= target.l2_bytes:
+            found[tensor] = wanted
+    return found
+
+
+def _in_next_task(tensor: Tensor, spans: Sequence[Span], task: Axis, storage: Storage) -> Wanted | None:
+    axes = build.fresh_axes(tensor.shape)
+    offset, start = storage.offset(tensor, axes), storage.offset(tensor, [span.start for span in spans])
+    run = 1
+    dims: list[tuple[int, int]] = []
+    for dim in reversed(storage.layout(tensor).order):
+        count, stride = min(known(spans[dim].room), length(axes[dim])), affine.coefficient(offset, axes[dim])
+        if count > 1 and stride is None:
+            return None
+        if stride == run and not dims:
+            run *= count
+        elif count > 1 and stride:
+            dims.append((count, stride))
+    if task not in start.axes or run * tensor.dtype.size < ALIGNMENT:
+        return None
+    return Wanted(traverse.substitute(start, {task: affine.add(task, 1)}), run, dims)
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Shares `wanted` among the tiles that `nest` has in a task. Each tile goes along its pieces as it reduces."""
+
+    nest: Nest
+    spans: Mapping[Axis, Span]
+    wanted: Mapping[Buffer, Wanted]
+
+    def requests(self, values: Mapping[Axis, Expr], looped: Sequence[Axis]) -> Block:
+        """For the step at `values`, of a reduction whose other axes than the `looped` ones are unrolled."""
+        tile, tiles, step = affine.index(0), 1, affine.index(0)
+        for axis, span in self.spans.items():
+            size = self.nest.tile.size(axis)
+            count = ceil_div(min(known(span.room), length(axis)), size)
+            place = affine.floordiv(affine.subtract(values[axis], span.start), size)
+            tile, tiles = affine.combine([(tile, count), (place, 1)]), tiles * count
+        for axis in looped:
+            step = affine.combine([(step, length(axis)), (values[axis], 1)])
+        steps = volume(looped)
+        places: list[tuple[Buffer, Expr]] = []
+        for buffer, wanted in self.wanted.items():
+            # Cut runs so that every tile has a piece, and so that no step skips a line.
+            fewest = ceil_div(wanted.run * buffer.dtype.size, ALIGNMENT * steps)
+            cuts = max(min(tiles // wanted.runs, wanted.run // steps), fewest)
+            each, width = ceil_div(wanted.runs * cuts, tiles), ceil_div(wanted.run, cuts)
+            if len(places) + each <= _MOST_REQUESTS and 2 * wanted.run >= steps:
+                for piece in (affine.combine([(tile, each)], n) for n in range(each)):
+                    along = affine.combine([(affine.mod(piece, cuts), width), (step, ceil_div(width, steps))])
+                    places.append((buffer, affine.add(wanted.start_of(affine.floordiv(piece, cuts)), along)))
+        return (Prefetch(tuple(places)),) if places else ()

@@ -1,0 +1,60 @@
+"""A contraction asks for what the next task will pack. No result shows where a hint points, so these follow them."""
+
+import numpy as np
+import pytest
+from fuzz.machines import CPUS
+from test_kernels import assert_close, fenced, normal
+
+import einkern as ek
+from einkern.ir import affine, traverse
+from einkern.ir.loops import Assign, Fetch, Loop, Prefetch, Store, When
+
+
+def mix(x, w):
+    n, k, c, p = ek.indices("n k c p")
+    return ek.tensor((n, k, p), ek.sum(x[n, c, p] * w[k, c], over=c))
+
+
+def lines(kernel, task):
+    """The lines of the first argument that one task reads, and those that it asks for while it accumulates."""
+    read, asked = set(), set()
+
+    def run(block, values):
+        def at(expr):
+            terms, offset = affine.terms(expr)
+            return offset + sum(n * (values.get(t) or traverse.substitute(t, values)).value for t, n in terms)
+
+        for part in block:
+            match part:
+                case Loop(axis, start, stop, body):
+                    for n in range(at(start), at(stop)):
+                        run(body, {**values, axis: affine.index(n)})
+                case When(condition, body) if traverse.substitute(condition, values).value:
+                    run(body, values)
+                case Prefetch(places) if isinstance(block[-1], Assign):
+                    asked.update(at(offset) // 16 for buffer, offset in places if buffer.name == "in0")
+                case Store(writes) if writes[0].buffer.space == "scratch":
+                    nodes = traverse.subexpressions(*(write.value for write in writes))
+                    read.update(at(n.offset) // 16 for n in nodes if isinstance(n, Fetch) and n.buffer.name == "in0")
+
+    run(kernel.body, {kernel.task: affine.index(task)})
+    return read, asked
+
+
+@pytest.mark.parametrize(("outputs", "asks"), [(24, True), (320, False)])
+def test_a_task_asks_for_the_next_ones_input_unless_its_work_hides_the_wait(outputs, asks):
+    shapes = (8, 128, 768), (outputs, 128)
+    kernel = ek.op(mix).compile(*map(ek.spec, shapes), target="x86-64-v3").kernels[-1]
+    _, asked = lines(kernel, 0)
+    assert bool(asked) == asks
+    if asks:
+        read, _ = lines(kernel, 1)
+        assert read <= asked and len(asked) <= 2 * len(read)
+
+
+@pytest.mark.parametrize("machine", ["host", "tiny"])
+@pytest.mark.parametrize("dynamic", [None, {"x": (0, 2)}])
+def test_asking_past_the_end_of_an_array_is_harmless(monkeypatch, machine, dynamic):
+    CPUS[machine](monkeypatch)
+    x, w = normal(5, 131, 1531), normal(23, 131, seed=1)
+    assert_close(ek.op(mix, dynamic=dynamic)(fenced(x, True), w), w.astype(np.float64) @ x)
