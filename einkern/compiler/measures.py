@@ -6,7 +6,7 @@ guide any choice, and may show that something is empty or single, but only an `E
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from einkern.ir import affine, build, formulas, traverse
 from einkern.ir.nodes import Apply, Array, Axis, Expr, Extent, Load, Node, Scan, Scatter, Stage, Tensor
@@ -28,6 +28,11 @@ def length(axis: Axis) -> int:
 
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod([length(axis) for axis in axes])
+
+
+def repeats(axes: frozenset[Axis], counts: Mapping[Axis, float]) -> float:
+    """How many instances of a value that depends on `axes` there are in a tile of `counts`."""
+    return math.prod([count for axis, count in counts.items() if axis in axes])
 
 
 def extent_of(axes: Iterable[Axis]) -> Extent:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from einkern.compiler.cpu.prices import INSTRUCTION, Prices, Work
 from einkern.compiler.cpu.slides import Slide
 from einkern.compiler.cpu.tiles import is_window
-from einkern.compiler.measures import ceil_div, length, volume
+from einkern.compiler.measures import ceil_div, length, repeats, volume
 from einkern.ir.nodes import Axis
 
 _REDUCING_STEP, _WINDOW_STEP = 192, 48  # the most instructions, once a tile is unrolled
@@ -73,5 +73,5 @@ class Candidates:
         room = self.spare - accumulators - (is_masked and not self.target.has_avx512)
         if slide:
             return slide.held(self.reads, {**counts, slide.tap: length(slide.tap)}) <= room
-        held = [math.prod([n for axis, n in counts.items() if axis in axes]) for axes in self.reads]
+        held = [repeats(axes, counts) for axes in self.reads]
         return sum(n for n in sorted(held)[:-1] if n < accumulators) <= room

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.cpu.spans import Span, Tasks
+from einkern.compiler.cpu.streams import is_stream
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, elements, known, length, volume
 from einkern.compiler.nests import Nest
@@ -48,7 +49,7 @@ def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, tar
     found = {}
     for load, region in (read for other in group.members if other.nest.role == "pack" for read in other.reads):
         tensor, itemsize = load.tensor, load.dtype.size
-        if tensor in made or elements(tensor) * itemsize < max(2 * target.l2_bytes, _HUNGRY * nest.cycles):
+        if tensor in made or not is_stream(tensor, target) or elements(tensor) * itemsize < _HUNGRY * nest.cycles:
             continue
         wanted = _in_next_task(tensor, list(map(tasks.span, region, tensor.shape)), tasks.task, storage)
         if wanted and 2 * wanted.runs * wanted.run * itemsize <= target.l2_bytes:

@@ -9,7 +9,7 @@ from einkern.compiler.cpu.edges import in_the_middle
 from einkern.compiler.cpu.slides import Slide
 from einkern.compiler.cpu.vectors import MOST_WINDOWS, SHORTEST_TRANSPOSE
 from einkern.compiler.layouts import ALIASING_STRIDE, Storage
-from einkern.compiler.measures import instructions, length, round_up
+from einkern.compiler.measures import instructions, length, repeats, round_up
 from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.operands import Operand
 from einkern.ir import affine, traverse
@@ -42,12 +42,12 @@ class Work:
     slides: list[Slide] = field(default_factory=list)
 
     def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0, taps: int = 1) -> float:
-        compute = sum([cost * _repeats(axes, instances) for axes, cost in self.compute.items()])
+        compute = sum([cost * repeats(axes, instances) for axes, cost in self.compute.items()])
         memory = sum([cost * self.distinct(axes, instances) for axes, cost in self.memory.items()])
         for axes, along, cost in self.crossed:
             rows = instances.get(along, 1)
             each = _TRANSPOSE * (1 + lanes / rows) / 2 if rows >= SHORTEST_TRANSPOSE else cost
-            compute += _repeats(axes, instances) * each
+            compute += repeats(axes, instances) * each
         if any(instances.get(axis, 1) > 8 for axis in self.aliasing):
             memory *= 2
         overhead = 0.3 + _CONFLICT * self.conflicts + _TAP * (taps > 1)
@@ -59,8 +59,8 @@ class Work:
         """How many times a tile does the access that depends on `axes`."""
         for slide in self.slides:
             if slide.tap in instances and slide.load.axes == axes:
-                return _repeats(axes, instances) * slide.share(instances)
-        return _repeats(axes, instances)
+                return repeats(axes, instances) * slide.share(instances)
+        return repeats(axes, instances)
 
     def alone(self, lanes: int) -> float:
         """The cycles of one instance, in a nest that is free to transpose."""
@@ -160,10 +160,6 @@ class Prices:
             work.compute[axes] += cost
 
 
-def _repeats(axes: frozenset[Axis], instances: dict[Axis, float]) -> float:
-    return math.prod([count for axis, count in instances.items() if axis in axes])
-
-
 def _period(offset: Expr, vector: Axis, lanes: int) -> int:
     """A width of tile at which each lane's distance from the first is known when compiling, or 0 if none is."""
     period, whole = lanes, round_up(length(vector), lanes)
@@ -172,8 +168,8 @@ def _period(offset: Expr, vector: Axis, lanes: int) -> int:
             if term.reads or term.axes != {vector}:
                 return 0
             division = affine.as_division(term)
-            repeats = division and affine.coefficient(division[1], vector) is not None
-            period = math.lcm(period, division[2] if division and repeats else whole)
+            is_periodic = division and affine.coefficient(division[1], vector) is not None
+            period = math.lcm(period, division[2] if division and is_periodic else whole)
     return min(period, whole) if min(period, whole) <= _WIDEST_PATTERN * lanes else 0
 
 

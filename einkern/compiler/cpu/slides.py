@@ -7,7 +7,7 @@ import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from einkern.compiler.measures import is_static, length
+from einkern.compiler.measures import is_static, length, repeats
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, traverse
 from einkern.ir.nodes import Axis, Load
@@ -27,12 +27,12 @@ class Slide(NamedTuple):
         rows, taps = counts.get(self.row, 1), counts.get(self.tap, 1)
         return min((self.row_step * (rows - 1) + self.tap_step * (taps - 1) + 1) / (rows * taps), 1)
 
-    def held(self, reads: Iterable[frozenset[Axis]], counts: Mapping[Axis, int]) -> int:
+    def held(self, reads: Iterable[frozenset[Axis]], counts: Mapping[Axis, int]) -> float:
         """The registers that the other reads, given by their axes, take while this one goes by."""
 
-        def registers(axes: frozenset[Axis]) -> int:
+        def registers(axes: frozenset[Axis]) -> float:
             if self.row not in axes:
-                return math.prod([count for axis, count in counts.items() if axis in axes])
+                return repeats(axes, counts)
             is_used_once = all(axis in axes for axis, count in counts.items() if count > 1)
             return 1 if is_used_once else counts[self.tap]
 

@@ -33,8 +33,13 @@ def find_streams(member: Member, group: Group, storage: Storage, target: Target,
     return {
         tensor: _lead(tensor, region, group, storage)
         for tensor, region in touched
-        if tensor not in near and elements(tensor) * tensor.dtype.size >= 2 * target.l2_bytes
+        if tensor not in near and is_stream(tensor, target)
     }
+
+
+def is_stream(tensor: Tensor, target: Target) -> bool:
+    """Whether `tensor` is too large to be found in a core's own caches."""
+    return elements(tensor) * tensor.dtype.size >= 2 * target.l2_bytes
 
 
 def bypasses_cache(member: Member, group: Group, storage: Storage, target: Target) -> bool:

@@ -116,16 +116,12 @@ class _Accumulation:
         self.taps = tile.size(self.tap) if self.tap else 1
         self.is_crowded = 2 * self.count > finish.target.registers
         self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
-        self.looped: list[_Level] = []
 
     def run(self, values: Values, needed: Expr) -> tuple[Block, list[Expr]]:
         start, registers = self._fresh()
         self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in self.reduction.stops.items()})
-        levels = self._levels()
-        if self.lookahead:
-            self.looped = [level for n, level in enumerate(levels) if not self._unrolls(levels[n:])]
         starts = {**values, **dict.fromkeys(self.reduction.over, affine.index(0))}
-        statements = (start, *when(needed, self._loops(levels, starts, registers)))
+        statements = (start, *when(needed, self._loops(self._levels(), starts, registers)))
         if not self.across:
             return statements, list(registers)
         groups = (registers[n : n + self.copies] for n in range(0, self.count, self.copies))
@@ -173,7 +169,7 @@ class _Accumulation:
         def body(step: Expr) -> Block:
             moved = {**values, axis: affine.combine([(base, 1), (step, level.stride)])}
             if not level.restarts:
-                return (*apart, *self._requests(level, moved), *self._loops(inner, moved, registers))
+                return (*apart, *self._requests(levels, moved), *self._loops(inner, moved, registers))
             start, partial = self._fresh()
             total = _assign(registers, list(map(self._combine, registers, partial)))
             return (start, *self._loops(inner, moved, partial), total)
@@ -191,11 +187,13 @@ class _Accumulation:
         lengths = [extent.bounds[0]] if isinstance(extent, Const) else None
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
 
-    def _requests(self, level: _Level, values: Values) -> Block:
-        if not (self.lookahead and self.looped and level is self.looped[-1]):
+    def _requests(self, levels: list[_Level], values: Values) -> Block:
+        """The lookahead's, if the first of `levels` is the innermost that stays a loop."""
+        level, inner = levels[0], levels[1:]
+        if not self.lookahead or self._unrolls(levels) or (inner and not self._unrolls(inner)):
             return ()
-        axes = list(dict.fromkeys(level.axis for level in self.looped))
-        return self.lookahead.requests({**values, **self.corner}, axes)
+        outer = self.reduction.over[: self.reduction.over.index(level.axis) + 1]
+        return self.lookahead.requests({**values, **self.corner}, [axis for axis in outer if axis is not self.tap])
 
     def _unrolls(self, levels: list[_Level]) -> bool:
         steps = self.taps
