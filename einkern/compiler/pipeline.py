@@ -7,6 +7,7 @@ from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.partials import split_long_reductions
 from einkern.compiler.passes.scans import separate_scans
+from einkern.compiler.passes.scatters import widen_long_scatters
 from einkern.compiler.passes.sharing import name_shared_values
 from einkern.compiler.passes.siblings import merge_sibling_reductions
 from einkern.compiler.passes.sums import (
@@ -28,6 +29,7 @@ FIRST_PASSES: list[Pass] = [
     drop_trivial_reductions,
     name_shared_values,
     gather_sparse_scatters,
+    widen_long_scatters,
     inline_stages,
     merge_nested_reductions,
     regroup_products,
