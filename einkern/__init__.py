@@ -7,6 +7,7 @@ from einkern.errors import BoundsError as BoundsError
 from einkern.errors import DeviceError as DeviceError
 from einkern.errors import DivisionError as DivisionError
 from einkern.errors import EinkernError as EinkernError
+from einkern.errors import InternalError as InternalError
 from einkern.errors import NotBuiltError as NotBuiltError
 from einkern.errors import ShapeError as ShapeError
 from einkern.errors import TraceError as TraceError
@@ -16,6 +17,7 @@ from einkern.jit.compiled import cache_info as cache_info
 from einkern.jit.op import Op as Op
 from einkern.jit.op import op as op
 from einkern.language import *  # noqa: F403
+from einkern.language import habits as _habits
 from einkern.runtime.threads import get_num_threads as get_num_threads
 from einkern.runtime.threads import set_num_threads as set_num_threads
 from einkern.transforms import grad as grad
@@ -45,7 +47,8 @@ else:
             return _importlib.import_module(f"einkern.{name}")
         if name in _HOMES:
             return getattr(_importlib.import_module(f"einkern.{_HOMES[name]}"), name)
-        raise AttributeError(f"module 'einkern' has no attribute {name!r}")
+        hint = f"; write {spelling}" if (spelling := _habits.spelling_of(name)) else ""
+        raise AttributeError(f"module 'einkern' has no attribute {name!r}{hint}")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

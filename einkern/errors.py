@@ -27,3 +27,7 @@ class DeviceError(EinkernError):
 
 class DivisionError(EinkernError, ZeroDivisionError):
     """An integer division by zero."""
+
+
+class InternalError(EinkernError):
+    """A bug in einkern. Its `__cause__` is the exception that nothing had foreseen."""

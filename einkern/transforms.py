@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from einkern.errors import TraceError
+from einkern.ir.dtypes import DType
 from einkern.jit.op import Op
 from einkern.language import gradients, tree
 from einkern.language.sites import error
@@ -62,8 +63,9 @@ def vjp(function: _Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
         return gradients.vjp(function, primals, has_aux)[1](cotangent)
 
     forward.__name__, backward.__name__ = f"vjp({_name_of(function)})", f"pullback({_name_of(function)})"
-    out, *aux = _remembered(function, ("forward", has_aux), lambda: Op(forward))(*primals)
-    pullback = _remembered(function, ("backward", has_aux), lambda: Op(backward))
+    default = _default_dtype_of(function)
+    out, *aux = _remembered(function, ("forward", has_aux), lambda: Op(forward, default_dtype=default))(*primals)
+    pullback = _remembered(function, ("backward", has_aux), lambda: Op(backward, default_dtype=default))
     # The pullback computes the function again, so it must not see later changes to its arguments or its closure.
     saved = tree.map_leaves(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else copy.copy(leaf), primals)
     if not isinstance(function, Op):
@@ -74,8 +76,8 @@ def vjp(function: _Function, *primals: Any, has_aux: bool = False) -> tuple[Any,
 class _Derived(Op):
     """Inside an op it is a plain function, so it passes on whatever arguments the original takes."""
 
-    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return super()._inline(args, kwargs) if self._rule else vars(self)["__wrapped__"](*args, **kwargs)
+    def _expand(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super()._expand(args, kwargs) if self._rule else vars(self)["__wrapped__"](*args, **kwargs)
 
 
 def _derive(name: str, function: _Function, derived: _Function, *options: Any) -> _Function:
@@ -86,15 +88,20 @@ def _derive(name: str, function: _Function, derived: _Function, *options: Any) -
         return derived
     static = function._parameters.constant_names if isinstance(function, Op) else ()
     dynamic = function._dynamic if isinstance(function, Op) and name != "vmap" else None
-    return _remembered(function, (name, repr(options)), lambda: _Derived(derived, static, dynamic))
+    default = _default_dtype_of(function)
+    return _remembered(function, (name, repr(options)), lambda: _Derived(derived, static, dynamic, default))
 
 
 def _remembered(function: _Function, key: Hashable, make: Callable[[], Op]) -> Op:
     """What is derived from an op is kept with it. A plain function is traced anew, as its globals may have changed."""
     if not isinstance(function, Op):
         return make()
-    kept: dict[Hashable, Op] = vars(function).setdefault("_derived", {})
+    kept = function._derived
     return kept.get((key, function._rule)) or kept.setdefault((key, function._rule), make())
+
+
+def _default_dtype_of(function: _Function) -> DType | None:
+    return function._default_dtype if isinstance(function, Op) else None
 
 
 def _name_of(function: _Function) -> str:

@@ -11,7 +11,7 @@ from einkern.cli import main
 
 # These classes have other attributes, which are the compiler's own.
 MEMBERS = {
-    ek.Op: "compile defvjp reference",
+    ek.Op: "compile defvjp reference retrace",
     ek.Compiled: "explain kernels source workspace_bytes",
     ek.Index: "extent name",
     ek.Value: "T all any argmax argmin astype clip copy cumsum dtype flatten mT max mean min ndim padded prod ravel"

@@ -25,6 +25,10 @@ class Call(Node):
     def children(self) -> tuple[Node, ...]:
         return (*self.inputs, *self.outputs)
 
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.rule, _PassOn)
+
     def rebuilt(self, children: Sequence[Any]) -> Node:
         count = len(self.inputs)
         return Call(self.rule, tuple(children[:count]), tuple(children[count:]))
@@ -57,4 +61,11 @@ def constant(tensor: Tensor) -> Tensor:
 
 def variable(tensor: Tensor) -> Tensor:
     """The same elements and gradient in a tensor unlike any other, so that its uses can be told apart."""
-    return Output(Call(lambda call, cotangents, batch: cotangents, (tensor,), (tensor,)), 0)
+    return Output(Call(_PassOn(), (tensor,), (tensor,)), 0)
+
+
+class _PassOn:
+    """The rule of a variable. Each has its own instance, which keeps it from being interned with another."""
+
+    def __call__(self, call: Call, cotangents: Sequence[Tensor | None], batch: object) -> Sequence[Tensor | None]:
+        return cotangents

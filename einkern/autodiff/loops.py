@@ -8,7 +8,7 @@ any loop, by ordinary reductions.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from einkern.autodiff.calls import Call
+from einkern.autodiff.calls import Call, Output
 from einkern.autodiff.extremes import position
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import (
@@ -16,13 +16,13 @@ from einkern.ir.nodes import (
     Expr,
     Extent,
     Load,
+    LoopCounter,
     Node,
     Scan,
     Scanned,
     Scatter,
     Stage,
     State,
-    Symbol,
     Tensor,
 )
 
@@ -31,12 +31,12 @@ _Gradients: TypeAlias = Callable[
 ]
 
 
-def counter(length: Extent) -> Symbol:
-    return Symbol("step", (0, max(affine.index(length).bounds[1] - 1, 0)))
+def counter(length: Extent) -> LoopCounter:
+    return LoopCounter("step", (0, max(affine.index(length).bounds[1] - 1, 0)))
 
 
 def recording_scan(
-    step: Symbol,
+    step: LoopCounter,
     length: Extent,
     states: Sequence[State],
     initial: Sequence[Tensor],
@@ -116,16 +116,20 @@ class _Body:
         self._results = (*scan.updated, *scan.emitted)
         order = traverse.nodes(*self._results)
         self._inner: list[Node] = []  # the states and steps of scans in the loop, which each copy needs afresh
+        # A rule gives each step its own gradient of each argument, so each step needs its own copy of a weight.
+        arguments: list[Node] = []
         while True:
-            varying = {scan.step, *scan.states, *self._inner}
+            varying = {scan.step, *scan.states, *self._inner, *arguments}
             for node in order:
                 if not varying.isdisjoint(node.children):
                     varying.add(node)
             scans = [node for node in order if isinstance(node, Scan) and node in varying]
             inner: list[Node] = [variable for loop in scans for variable in (loop.step, *loop.states)]
-            if inner == self._inner:
+            ruled = [node for node in order if isinstance(node, Call) and node in varying and not node.is_variable]
+            found: list[Node] = [given.call for call in ruled for given in call.inputs if isinstance(given, Output)]
+            if (inner, found) == (self._inner, arguments):
                 break
-            self._inner = inner
+            self._inner, arguments = inner, found
         self._nodes = [node for node in order if node in varying and node.children]
 
         start: Sequence[Node] = self._results
@@ -175,8 +179,8 @@ class _Body:
             match variable:
                 case State(dtype, shape):
                     done[variable] = State(dtype, (*leading, *shape))
-                case Symbol(name, bounds):
-                    done[variable] = Symbol(name, bounds)
+                case LoopCounter(name, bounds):
+                    done[variable] = LoopCounter(name, bounds)
         return done
 
 

@@ -76,9 +76,14 @@ class CallSite:
         self.head_address = ctypes.addressof(self._head)
         self._entries: dict[int, _Entry] = {}
         self.callbacks = {"add": self._add, "run": self._run, "verify": self._verify}
+        form.on_forget.append(self._unlink)
 
     def assemble(self, results: Sequence[Any]) -> Any:
         return unflatten(self._structure, results)
+
+    def _unlink(self) -> None:
+        """The entries stay in memory, since another thread may be running one."""
+        self._head.value = 0
 
     def _model(self) -> Variant:
         """A signature that tells the types of the results: one that the op has seen, or else one with made-up sizes."""

@@ -17,6 +17,7 @@ from einkern.jit.variant import Layouts, Variant
 from einkern.language import tracing, tree
 from einkern.language.checks import Check
 from einkern.language.operands import whole
+from einkern.language.sites import reporting_bugs
 from einkern.runtime.lock import LOCK
 
 _LANES = 16  # of the widest vectors
@@ -46,6 +47,7 @@ def halves(form: Form, layouts: Layouts, wanted: Mask) -> Halves:
     return pair._replace(forward=pair.forward.sized(sizes), backward=pair.backward.sized(sizes))
 
 
+@reporting_bugs()
 def _cut(form: Form, layouts: Layouts, wanted: Mask) -> Halves:
     with LOCK:
         joint = _Joint(form, layouts, wanted)

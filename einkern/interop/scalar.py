@@ -54,7 +54,15 @@ class Scalar(Op):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         function, derivatives, rule = state
         Scalar.__init__(self, self._restored(function), derivatives)
-        self._rule = rule
+        self._rule, self._is_importable = rule, False
+
+    def retrace(self) -> None:
+        """Numba reads globals once too, so it compiles the function and its derivatives again."""
+        vars(self).pop("_dispatcher", None)
+        self._operators.clear()
+        super().retrace()
+        for derivative in filter(None, self._derivatives):
+            derivative.retrace()
 
     @functools.cached_property
     def _dispatcher(self) -> Any:
@@ -64,7 +72,7 @@ class Scalar(Op):
 
     def _elementwise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         """Floats meet in their common type. Integers and bools keep theirs, since they count and choose."""
-        bound = self._signature.bind(*args, **kwargs)
+        bound = self._parameters._bind(args, kwargs)
         bound.apply_defaults()
         values = [lift(argument) for argument in bound.args]
         if not values:

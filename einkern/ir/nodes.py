@@ -111,6 +111,10 @@ class Symbol(Expr):
         self.dtype = INT64
 
 
+class LoopCounter(Symbol):
+    """The counter of a scan. It has a value only inside that scan's loop."""
+
+
 class Axis(Expr):
     """A variable that runs over `0 <= axis < extent`."""
 
@@ -264,7 +268,7 @@ class Scan(Node):
     The loop's body is whatever depends on `step` or `states`; all else is computed outside it.
     """
 
-    step: Symbol
+    step: LoopCounter
     length: Extent
     states: tuple[State, ...]
     initial: tuple[Tensor, ...]

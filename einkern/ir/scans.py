@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 
 from einkern.ir import traverse
-from einkern.ir.nodes import Node, Scan, Scanned, State, Tensor
+from einkern.ir.nodes import LoopCounter, Node, Scan, Scanned, State, Tensor
 
 _NONE: frozenset[Node] = frozenset()
 
 
 def loop_variables(*roots: Node) -> dict[Node, frozenset[Node]]:
     """For every node under `roots`, leaves first, the states and steps that are free in it."""
-    order = traverse.nodes(*roots)
-    steps = {node.step for node in order if isinstance(node, Scan)}
     free: dict[Node, frozenset[Node]] = {}
-    for node in order:
-        found = frozenset((node,)) if isinstance(node, State) or node in steps else _NONE
+    for node in traverse.nodes(*roots):
+        found = frozenset((node,)) if isinstance(node, State | LoopCounter) else _NONE
         for child in node.children:
             if not free[child] <= found:
                 found = found | free[child]

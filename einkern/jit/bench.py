@@ -9,7 +9,7 @@ from einkern.errors import TraceError
 from einkern.ir.loops import kernels_of
 from einkern.jit.arguments import admit
 from einkern.jit.op import Op
-from einkern.language.sites import error
+from einkern.language.sites import error, reporting_bugs
 from einkern.runtime.image import Image
 from einkern.runtime.lock import LOCK
 from einkern.runtime.targets import host_target
@@ -39,7 +39,7 @@ def bench(op: Op, /, *args: Any, **kwargs: Any) -> list[Timing]:
     route.launch()(items)  # raises what a call would
     variant = route.variant
     plan = variant.build(variant.results, target)[0].plan
-    with LOCK:
+    with LOCK, reporting_bugs():
         image = Image.of(plan, assemble(emit_module(plan, target, timed=True), target))
     executable = variant.link(image, variant.results, exports=[CLOCKS])
     run = route.launcher(variant.results, [], variant.results + variant.checks, executable=executable)

@@ -19,6 +19,7 @@ from einkern.ir.loops import Kernel, Plan, kernels_of
 from einkern.ir.nodes import Extent, Program
 from einkern.ir.target import Target
 from einkern.jit.layout import Sizes
+from einkern.language.sites import reporting_bugs
 from einkern.runtime import cache, prebuilt
 from einkern.runtime.image import Image
 from einkern.runtime.lock import LOCK
@@ -100,7 +101,7 @@ class Compiled:
         return formulas.value(size, self._sizes)
 
     def _make(self) -> tuple[Plan, str]:
-        with LOCK:
+        with LOCK, reporting_bugs():
             if not self._made:
                 self._made.append(_generate(self._program, self._target))
                 assert self._made[0][0].symbols == self._program.symbols, "the frame is laid out from the program"
@@ -129,6 +130,7 @@ def build(program: Program, target: Target | GpuTarget, call: str, reason: str) 
     return compiled, payload
 
 
+@reporting_bugs()
 def machine_code(program: Program, target: Target | GpuTarget) -> bytes:
     """What the cache would hold, with no look at any cache."""
     return _assemble(*_generate(program, target), target)

@@ -1,6 +1,5 @@
 """An op at one structure of inputs and one set of constants: a function of leaves."""
 
-import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from einkern.errors import ShapeError
+from einkern.ir.dtypes import DType
 from einkern.jit.arguments import Launch, Leaves, Spec, kind_among, layout_of, writable
 from einkern.jit.dynamic import Family
 from einkern.jit.layout import Sizes
 from einkern.jit.route import Route, remember
 from einkern.jit.variant import Layouts, Request, Variant, abridge
 from einkern.language import tracing
-from einkern.language.sites import error, here
+from einkern.language.sites import error, here, reporting_bugs
 from einkern.language.tree import flatten
 from einkern.runtime.lock import LOCK
 from einkern.runtime.native import native
@@ -30,6 +30,7 @@ class Form:
     """
 
     op: Any = None  # unless this is a relative of another form
+    default_dtype: DType | None = None
 
     def __init__(
         self,
@@ -45,8 +46,9 @@ class Form:
         self._body, self._show, self._history = body, show, history
         self._launches: dict[bytes | None, Launch] = {}
         self._routes: dict[tuple[bytes | None, bool], Route] = {}
-        self._family = Family(name, dynamic, self._trace) if any(axes for _, axes in dynamic) else None
+        self._family = self._new_family()
         self._derived: dict[Hashable, Any] = {}
+        self.on_forget: list[Callable[[], None]] = []  # of those who keep its code elsewhere
 
     def __call__(self, leaves: Leaves) -> Any:
         return self.launch(leaves)(leaves)
@@ -73,7 +75,7 @@ class Form:
         )
 
     def variant(self, layouts: Layouts) -> Variant:
-        with LOCK:
+        with LOCK, reporting_bugs():
             if layouts not in self.variants:
                 if general := self.general(layouts):
                     return general[0].sized(general[1])
@@ -85,14 +87,14 @@ class Form:
 
     def general(self, layouts: Layouts) -> tuple[Variant, Sizes] | None:
         """The variant with dynamic extents that takes `layouts`, if there is one, and their sizes."""
-        with LOCK:
+        with LOCK, reporting_bugs():
             return self._family.find(layouts) if self._family else None
 
     def resolved(self, leaves: Leaves, layouts: Layouts) -> Layouts:
         """`layouts`, with sizes for the extents that specs among `leaves` name. Each has to be a dynamic one."""
         named = [(at, *pair) for at, leaf in enumerate(leaves) if isinstance(leaf, Spec) for pair in leaf.named]
         if named and self._family:
-            with LOCK:
+            with LOCK, reporting_bugs():
                 layouts = self._family.workable(layouts)
         for at, axis, name in named:
             general = self.general(layouts)
@@ -102,10 +104,15 @@ class Form:
                 )
         return layouts
 
+    def record(self, parameters: Sequence[tracing.Parameter], specialises: bool = False) -> tracing.Traced:
+        return tracing.trace(lambda *values: self._body(values), parameters, self.default_dtype, specialises)
+
+    def _new_family(self) -> Family | None:
+        return Family(self.name, self.dynamic, self._trace) if any(axes for _, axes in self.dynamic) else None
+
     def _trace(self, layouts: Layouts) -> Variant:
         texts = self.texts(layouts)
-        record = functools.partial(tracing.trace, lambda *values: self._body(values))
-        variant = Variant(self.name, record, layouts, texts, _what_changed(self._history, texts))
+        variant = Variant(self.name, self.record, layouts, texts, _what_changed(self._history, texts))
         variant.request = self.request(layouts)
         self._history[:] = [texts]
         return variant
@@ -120,7 +127,7 @@ class Form:
         """`make(self, *options)`, made once, such as a gradient."""
         key = make, *options
         if key not in self._derived:
-            with LOCK:
+            with LOCK, reporting_bugs():
                 if key not in self._derived:
                     self._derived[key] = make(self, *options)
         return self._derived[key]
@@ -128,6 +135,15 @@ class Form:
     def forget_derived(self) -> None:
         self._derived.clear()
         self._launches.clear()
+
+    def forget(self) -> None:
+        """Drops every trace, and all that was made of them. The caller holds the lock."""
+        self.variants.clear()
+        self._routes.clear()
+        self._family = self._new_family()
+        self.forget_derived()
+        for notify in self.on_forget:
+            notify()
 
     def transformed(
         self, suffix: str, function: _Function, dynamic: Sequence[tuple[str, tuple[int, ...]]] = ()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from sys import modules
 from typing import Any, TypeVar, overload
@@ -11,6 +13,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from einkern.errors import TraceError
+from einkern.ir.dtypes import FLOAT32, FLOAT64, DType
 from einkern.ir.gpu import GpuTarget
 from einkern.jit.arguments import Launch, Leaves, admit, kind_among, layout_of
 from einkern.jit.compiled import Compiled
@@ -19,14 +22,19 @@ from einkern.jit.form import Form
 from einkern.jit.parameters import Parameters, constant_key, snapshot
 from einkern.jit.pickling import Decorated
 from einkern.jit.route import check_outputs, remember
-from einkern.language import inline
+from einkern.language import context, inline
+from einkern.language.operands import element_type
 from einkern.language.sites import error
 from einkern.language.tracing import active
 from einkern.language.tree import flatten, unflatten
+from einkern.runtime.lock import LOCK
 from einkern.runtime.native import native
 from einkern.runtime.targets import gpu_named, target_named
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+LIVE_OPS: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # a saved graph looks among these
+_generations = itertools.count()
 
 
 class Op(Decorated):
@@ -34,7 +42,9 @@ class Op(Decorated):
 
     __name__: str
 
-    def __init__(self, function: Callable[..., Any], static: Iterable[str] = (), dynamic: Any = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], static: Iterable[str] = (), dynamic: Any = None, default_dtype: Any = None
+    ) -> None:
         if not callable(function):
             raise error(
                 TraceError, f"`op` takes a function, not {function!r}; its options are keywords, as in `static=`"
@@ -42,9 +52,12 @@ class Op(Decorated):
         self.__name__ = type(function).__name__  # for a callable with no name of its own
         functools.update_wrapper(self, function, updated=())
         self._static: tuple[str, ...] = (static,) if isinstance(static, str) else tuple(static or ())
-        if isinstance(function, Op):
-            self._static += function._static
-            dynamic = function._dynamic if dynamic is None else dynamic
+        self._default_dtype: DType | None = None if default_dtype is None else _float_type(default_dtype)
+        if isinstance(inner := function, Op):
+            self._static += inner._static
+            self._default_dtype = self._default_dtype or inner._default_dtype
+            dynamic = inner._dynamic if dynamic is None else dynamic
+            function = functools.wraps(inner, updated=())(lambda *args, **kwargs: inner._expand(args, kwargs))
         self._parameters = Parameters(function, self.__name__, self._static)
         self._dynamic: dict[str, tuple[int, ...]] = declared_axes(dynamic, self.__name__, self._parameters.input_names)
         self._rule: Callable[..., Any] | None = None
@@ -52,6 +65,10 @@ class Op(Decorated):
         self._forms: dict[Hashable, Form] = {}
         self._glanced: dict[Hashable, Form] = {}
         self._shortcuts: dict[Hashable, Launch] = {}
+        self._derived: dict[Hashable, Op] = {}  # what the transformations have made of it
+        self._generation = ""  # changes whenever a graph of `torch.compile` that calls this op must be made again
+        self._is_importable = self._is_being_imported()
+        LIVE_OPS[id(self)] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns new arrays, or writes into `out=` and returns it. Inside another op, this one is inlined."""
@@ -92,10 +109,23 @@ class Op(Decorated):
     def defvjp(self, rule: Rule) -> Rule:
         """Replaces the derived gradient by `rule(cotangent, output, *inputs, **constants)`."""
         self._rule = rule
-        self._shortcuts.clear()
-        for form in self._forms.values():
-            form.forget_derived()
+        self._is_importable &= self._is_being_imported()
+        self._forget(Form.forget_derived)
         return rule
+
+    def retrace(self) -> None:
+        """Forgets every trace, so that the next calls read globals, closures and captured arrays again."""
+        self._forget(Form.forget)
+        self._history.clear()
+        for derived in list(self._derived.values()):
+            derived.retrace()
+
+    def _forget(self, forget: Callable[[Form], None]) -> None:
+        with LOCK:
+            for form in list(self._forms.values()):
+                forget(form)
+            self._shortcuts.clear()
+            self._generation = str(next(_generations))
 
     @property
     def _numba_type_(self) -> Any:
@@ -105,12 +135,13 @@ class Op(Decorated):
         return type_of(self)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._portable_function, self._static, self._dynamic, self._rule
+        default_dtype = self._default_dtype and self._default_dtype.name
+        return self._portable_function, self._static, self._dynamic, default_dtype, self._rule
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        function, static, dynamic, rule = state
-        Op.__init__(self, self._restored(function), static, dynamic)
-        self._rule = rule
+        function, static, dynamic, default_dtype, rule = state
+        Op.__init__(self, self._restored(function), static, dynamic, default_dtype)
+        self._rule, self._is_importable = rule, False
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -169,10 +200,15 @@ class Op(Decorated):
             dynamic=[(name, self._dynamic.get(name, ())) for name in owners],
         )
         form.may_warn = not (self._forms or str(self.__module__).startswith("einkern."))
-        form.op = self
+        form.op, form.default_dtype = self, self._default_dtype
         return form
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with context.current().defaulting_to(self._default_dtype):
+            return self._expand(args, kwargs)
+
+    def _expand(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inlines it without its options, which an op made of this one has replaced."""
         if kwargs.pop("out", None) is not None:
             raise error(
                 TraceError, f"values inside an op cannot be written to, so {self.__name__} takes no `out=` there"
@@ -181,13 +217,33 @@ class Op(Decorated):
         return inline(function, self._rule, inputs, {}, constants)
 
 
+def _float_type(given: Any) -> DType:
+    dtype = FLOAT64 if given is float else element_type(given)
+    if dtype not in (FLOAT32, FLOAT64):
+        raise error(TraceError, f"default_dtype= is float32 or float64, not {dtype}")
+    return dtype
+
+
 @overload
-def op(function: Callable[..., Any], /, *, static: Iterable[str] = (), dynamic: Any = None) -> Op: ...
+def op(
+    function: Callable[..., Any], /, *, static: Iterable[str] = (), dynamic: Any = None, default_dtype: Any = None
+) -> Op: ...
 @overload
-def op(*, static: Iterable[str] = (), dynamic: Any = None) -> Callable[[Callable[..., Any]], Op]: ...
-def op(function: Callable[..., Any] | None = None, /, *, static: Iterable[str] = (), dynamic: Any = None) -> Any:
+def op(
+    *, static: Iterable[str] = (), dynamic: Any = None, default_dtype: Any = None
+) -> Callable[[Callable[..., Any]], Op]: ...
+def op(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    static: Iterable[str] = (),
+    dynamic: Any = None,
+    default_dtype: Any = None,
+) -> Any:
     """Makes an op of a function. Its keyword-only parameters, and those named in `static`, are constants.
 
-    `dynamic={"x": (0,)}` compiles once for every size of axis 0 of `x`.
+    `dynamic={"x": (0,)}` compiles once for every size of axis 0 of `x`. `default_dtype="float64"` makes float64 the
+    floats that no array gives a type, in this op and in those that it calls.
     """
-    return functools.partial(Op, static=static, dynamic=dynamic) if function is None else Op(function, static, dynamic)
+    make = functools.partial(Op, static=static, dynamic=dynamic, default_dtype=default_dtype)
+    return make if function is None else make(function)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from einkern.errors import TraceError
-from einkern.language.sites import error
+from einkern.language.sites import error, relay
 from einkern.language.tree import flatten
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
@@ -88,7 +88,7 @@ class Parameters:
 
     def call(self, inputs: Mapping[str, Any], constants: Mapping[str, Any]) -> Any:
         args, kwargs = self.join(inputs, constants)
-        return self._function(*args, **kwargs)
+        return relay(self._function, *args, **kwargs)
 
     def join(self, inputs: Mapping[str, Any], constants: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The inverse of `split`."""

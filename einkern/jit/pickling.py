@@ -1,7 +1,11 @@
 """Pickling what a decorator made of a function."""
 
 import functools
+import inspect
+import io
+import pickle
 import sys
+import traceback
 import types
 from typing import Any, Self
 
@@ -9,15 +13,22 @@ _SUFFIX = "._portable_function"
 
 
 class Decorated:
-    """Pickles by name where another process can import it. Elsewhere it pickles as its state, which holds
-    `_portable_function`: `pickle` takes that by name, and cloudpickle by value.
+    """Pickles by name only if importing its module makes the same thing again, as for a `def` at the top of one.
+
+    A name can be given to another op, which a worker that imports the module would never hear of. So all others pickle
+    as their state, which holds `_portable_function`. If `pickle` cannot find that by name, cloudpickle takes it whole.
     """
 
     __wrapped__: Any
+    _rule: Any
+    _is_importable: bool
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        name = self._global_name()
-        return name if name and self.__module__ != "__main__" else super().__reduce_ex__(max(protocol, 2))
+        if (name := self._global_name()) and self.__module__ != "__main__":
+            return name
+        if all(map(_pickle_finds, (self._portable_function, self._rule))):
+            return self._as_state()
+        return pickle.loads, (_by_value(self),)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -36,12 +47,50 @@ class Decorated:
         name = getattr(function, "__qualname__", "")
         return _renamed(function, name.removesuffix(_SUFFIX)) if name.endswith(_SUFFIX) else function
 
+    def _as_state(self) -> Any:
+        return object.__reduce_ex__(self, 2)
+
     def _global_name(self) -> str | None:
-        module: Any = sys.modules.get(self.__module__)
-        path = getattr(self, "__qualname__", "")
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), module) is self:
-            return path
-        return next((name for name, value in list(getattr(module, "__dict__", {}).items()) if value is self), None)
+        return getattr(self, "__qualname__", None) if self._is_importable and _named_like(self) is self else None
+
+    def _is_being_imported(self) -> bool:
+        """Whether the top level of its module is running, and its function was written there."""
+        code = getattr(inspect.unwrap(self.__wrapped__), "__code__", None)
+        running = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
+        is_nested = code is not None and code.co_flags & inspect.CO_NESTED
+        return not is_nested and any(frame.f_globals.get("__name__") == self.__module__ for frame in running)
+
+
+def _named_like(thing: Any) -> Any:
+    """What the module and the name of `thing` lead to now."""
+    module: Any = sys.modules.get(thing.__module__)
+    path = getattr(thing, "__qualname__", "").split(".")
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), path, module)
+
+
+def _pickle_finds(part: Any) -> bool:
+    return not isinstance(part, types.FunctionType) or _named_like(part) is part
+
+
+def _by_value(root: Decorated) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """Keeps every op in the one stream, since a function may refer to its own op."""
+
+        def reducer_override(self, thing: Any) -> Any:
+            if isinstance(thing, Decorated) and (thing.__module__ == "__main__" or not thing._global_name()):
+                return thing._as_state()
+            return super().reducer_override(thing)
+
+    stream = io.BytesIO()
+    try:
+        Pickler(stream).dump(root)
+    except (TypeError, pickle.PicklingError) as problem:
+        raise pickle.PicklingError(
+            f"{root!r} is not a `def` at the top of a module, so it is pickled with all that it refers to: {problem}"
+        ) from problem
+    return stream.getvalue()
 
 
 def _renamed(function: types.FunctionType, name: str) -> types.FunctionType:

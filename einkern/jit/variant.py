@@ -18,7 +18,7 @@ from einkern.jit.arguments import Item
 from einkern.jit.compiled import Compiled, build
 from einkern.jit.layout import Layout, NumpyArray, Sizes, result_layout
 from einkern.language import tracing
-from einkern.language.sites import error
+from einkern.language.sites import error, reporting_bugs
 from einkern.language.tree import leaves_like, unflatten
 from einkern.runtime.executable import Executable, require_addressable
 from einkern.runtime.image import Image
@@ -80,7 +80,7 @@ class Variant:
 
     def at(self, arguments: Layouts) -> Variant:
         """The same trace, for arguments with other strides."""
-        with LOCK:
+        with LOCK, reporting_bugs():
             return Variant(self.name, self._record, arguments, self.texts, self._reason)
 
     def admits(self, sizes: Sizes) -> bool:
@@ -114,7 +114,7 @@ class Variant:
         if self._general:
             compiled, payload = self._general.build(self._generalised(results), target)
             return compiled._at(self.sizes), payload
-        with LOCK:
+        with LOCK, reporting_bugs():
             if (results, target) not in self._builds:
                 call = f"{self.name}({', '.join(f'{name}={abridge(text)}' for name, text in self.texts.items())})"
                 reason = self._reason if results == self.results else f"out={abridge(repr(self.assemble(results)))}"
@@ -136,7 +136,7 @@ class Variant:
         if self._general:
             return self._general.load(self._generalised(results))
         if results not in self._executables:
-            with LOCK:
+            with LOCK, reporting_bugs():
                 if results not in self._executables:
                     image = Image.from_bytes(self.build(results, host_target())[1])
                     self._executables[results] = self.link(image, results)
@@ -148,7 +148,7 @@ class Variant:
             return self._general.load_on_gpu(self._generalised(results), target, driver, stream)
         key = results, target, driver
         if key not in self._on_gpus:
-            with LOCK:
+            with LOCK, reporting_bugs():
                 from einkern.runtime.cuda.executable import GpuExecutable
                 from einkern.runtime.cuda.image import GpuImage
 
@@ -163,7 +163,7 @@ class Variant:
 
     def interpret(self, items: Sequence[Item]) -> Any:
         inputs = [np.asarray(item, layout.dtype.numpy) for item, layout in zip(items, self.arguments, strict=True)]
-        with LOCK:
+        with LOCK, reporting_bugs():
             from einkern.ir.interpreter import interpret
 
             outputs = interpret(self.tensors, dict(enumerate(inputs + self._frozen)), self.sizes)

@@ -43,7 +43,7 @@ from einkern.language.gradients import stop_gradient
 from einkern.language.inlining import inline as inline
 from einkern.language.loops import cumsum, scan
 from einkern.language.products import einsum, matmul
-from einkern.language.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
+from einkern.language.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, norm, prod, std, sum, var
 from einkern.language.shaping import (
     broadcast_to,
     concatenate,
@@ -98,6 +98,7 @@ __all__ = [
     "min",
     "minimum",
     "moveaxis",
+    "norm",
     "ones",
     "ones_like",
     "prod",

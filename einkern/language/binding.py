@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from einkern.autodiff import calls
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, Stage, Tensor, in_order
@@ -85,6 +86,13 @@ def stage(value: Value, indices: Sequence[Axis]) -> Stage:
 def reopen(source: Tensor, indices: Sequence[Axis], like: Value) -> Value:
     """The inverse of `close`, for a tensor with the type and shape of `like`."""
     return like.like(Load(source, (*indices, *subscripts_of(like)), False), free=frozenset(indices))
+
+
+def without_gradient(value: Value) -> Value:
+    if not value.element.is_float:
+        return value
+    indices = in_order(value.free)
+    return reopen(calls.constant(close(value, indices)), indices, value)
 
 
 def element_at(value: Value, subscripts: Sequence[Expr], guarded: bool = False) -> Expr:

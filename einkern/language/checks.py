@@ -1,12 +1,12 @@
 """Subscripts that must be in bounds and divisors that must not be zero: proved, refused, or checked on each run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
-from einkern.ir import affine, build, traverse
+from einkern.ir import affine, build, scans, traverse
 from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import Axis, Const, Expr, Extent, Stage, Symbol, Tensor, in_order
+from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Symbol, Tensor, in_order
 from einkern.language import extents
 from einkern.language.finishing import refold
 from einkern.language.sites import Site, here
@@ -43,6 +43,11 @@ class Requirement:
     site: Site
     kind: type[EinkernError]
     explain: Callable[[int], str]
+
+    def for_every(self, counter: LoopCounter, time: Axis) -> "Requirement":
+        """The same with `time`, which joins the domain, in place of a scan's `counter`."""
+        holds, witness = (traverse.replace(expr, {counter: time}) for expr in (self.holds, self.witness))
+        return replace(self, holds=holds, witness=witness, domain=self.domain | {time})
 
 
 def require_inside(subscript: Value, size: Extent, where: str) -> None:
@@ -99,6 +104,15 @@ def decide(requirements: Iterable[Requirement]) -> list[Check]:
         else:
             check.verify(outcome)
     return list(checks.values())
+
+
+def within(scope: Sequence[frozenset[Node]], checks: Sequence[Check]) -> list[Check]:
+    """Those of `checks` that need no loop but the scans in `scope`.
+
+    A gradient rule runs both inside the loop of a scan's gradient and outside it. Its checks count outside.
+    """
+    free, known = scans.loop_variables(*(check.tensor for check in checks)), frozenset[Node]().union(*scope)
+    return [check for check in checks if free[check.tensor] <= known]
 
 
 def _require(holds: Expr, witness: Expr, user: Value, kind: type[EinkernError], explain: Callable[[int], str]) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einkern.errors import TraceError
-from einkern.ir.nodes import Array, Axis, Expr, Extent
+from einkern.ir.dtypes import FLOAT32, DType
+from einkern.ir.nodes import Array, Axis, Expr, Extent, Node
 from einkern.language import limits
 from einkern.language.sites import error
 
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
 
 
 class Trace:
-    def __init__(self, parameters: int) -> None:
+    def __init__(self, parameters: int, specialises: bool = False) -> None:
         self.parameters = parameters
+        # Whether what the body asks of a dynamic extent is answered for its typical value, and then assumed.
+        self.specialises = specialises
+        self.default_dtype = FLOAT32  # of a float that nothing else gives a type
         self.captured: list[tuple[Array, np.ndarray[Any, Any]]] = []
         self.last_capture: dict[int, int] = {}  # from the id of an array to its place in `captured`
         self.requirements: list[Requirement] = []  # not yet proved, nor made into checks
@@ -28,7 +32,9 @@ class Trace:
         self.assumed: list[Expr] = []  # functions of dynamic extents that the trace takes to be 0
         self.indices: list[Axis] = []  # in the order of their making
         self.bound: list[Axis] = []  # every index that `over=` or `ek.tensor` has bound, in order
-        self.scope: tuple[object, ...] = ()  # the scan steps being traced, outermost first
+        self.scope: tuple[
+            frozenset[Node], ...
+        ] = ()  # the counter and states of each scan being traced, outermost first
         self.values = 0  # how many have been made
         self._depth = 0
         self._positional: dict[tuple[int, Extent], Axis] = {}
@@ -41,6 +47,15 @@ class Trace:
                 self._positional[position, size] = Axis(f"d{-position}", size)
             axes.append(self._positional[position, size])
         return tuple(axes)
+
+    @contextmanager
+    def defaulting_to(self, dtype: DType | None) -> Iterator[None]:
+        """Round the body of an op. With None it inherits its caller's default."""
+        outer, self.default_dtype = self.default_dtype, dtype or self.default_dtype
+        try:
+            yield
+        finally:
+            self.default_dtype = outer
 
     @contextmanager
     def nested(self) -> Iterator[None]:

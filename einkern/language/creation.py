@@ -36,7 +36,7 @@ def asarray(x: Any, dtype: Any = None) -> Value:
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
-    """A Python float fills a float32 unless `dtype` says otherwise."""
+    """A Python float fills the op's default float type unless `dtype` says otherwise."""
     fill = lift(fill_value)
     return shaping.broadcast_to(astype(fill, settled_type(fill) if dtype is None else dtype), shape)
 
@@ -63,7 +63,7 @@ def ones_like(x: Any, dtype: Any = None) -> Value:
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Value:
-    """As NumPy's: int64 if every argument is an integer, else float32."""
+    """As NumPy's: int64 if every argument is an integer, else the op's default float type."""
     ends = (0, start, step) if stop is None else (start, stop, step)
     floats = any(isinstance(end, float | np.floating) for end in ends)
     first, last, stride = (
@@ -83,7 +83,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Va
         length = affine.extent(build.apply("maximum", count, affine.index(0)))
     counter = Value(positional([length])[0], (length,), INT64, origin=Origin.INDICES)
     start, step = (end.item() if isinstance(end, np.generic) else end for end in ends[::2])
-    return astype(counter * step + start, dtype if dtype is not None else FLOAT32 if floats else INT64)
+    return astype(counter * step + start, dtype if dtype is not None else float if floats else INT64)
 
 
 def scatter_add(shape: Any, subscripts: Any, value: Any, *, over: Any = ()) -> Value:

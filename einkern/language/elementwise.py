@@ -64,6 +64,8 @@ def binary(op: str, first: Any, second: Any) -> Value:
 
 def unary(op: str, operand: Any) -> Value:
     value = lift(operand)
+    if value.element is BOOL and value.origin is Origin.NUMBERS and "bool" not in OPERATORS[op].kinds:
+        value = converted(value, INT64, value.origin)  # as in Python
     _require_kind(op, value.element)
     return value.like(build.apply(op, value.expr))
 

@@ -9,7 +9,7 @@ import numpy as np
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build, formulas, traverse
 from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent, Symbol
+from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent, LoopCounter, Symbol
 from einkern.language import context
 from einkern.language.sites import error
 from einkern.language.value import Value
@@ -36,9 +36,21 @@ def integer(given: Any, role: str) -> Extent:
 
 
 def constant(given: Any, role: str) -> int:
-    number = integer(given, role)
-    if not isinstance(number, int):
+    number = specialised(integer(given, role))
+    if number is None:
         raise error(TraceError, f"{role} cannot depend on a dynamic extent")
+    return number
+
+
+def specialised(size: Extent) -> int | None:
+    """`size` as a number. A dynamic one has none, unless the trace may assume that it is the typical one."""
+    if isinstance(size, int):
+        return size
+    trace, symbols = context.current(), _symbols(size)
+    if not (trace.specialises and formulas.can_spell(size)) or any(isinstance(s, LoopCounter) for s in symbols):
+        return None
+    number = formulas.value(size, {symbol: symbol.typical for symbol in symbols})
+    trace.assumed.append(build.apply("ne", size, build.const(number, size.dtype)))
     return number
 
 
@@ -98,6 +110,8 @@ def agree(left: Extent, right: Extent) -> bool:
     """Whether two extents that must be equal are. Two functions of the same dynamic extents, such as `N` and the length
     of `table[:N]`, pass if they can be: the trace then serves only the sizes at which they are.
     """
+    if left != right and context.current().specialises:
+        return bool(specialised(build.apply("eq", affine.index(left), affine.index(right))))
     if left == right or isinstance(left, int) or isinstance(right, int):
         return left == right
     symbols, gap = _symbols(left), affine.subtract(left, right)

@@ -22,7 +22,8 @@ def finish(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
             case Output(call, position), _:
                 return call.outputs[position]
             case Load(Stage(axes, (), None, body), subscripts), Load(Output()) if _same_point(axes, subscripts):
-                return body
+                units = {axis: at for axis, at in zip(axes, subscripts, strict=True) if axis is not at}
+                return traverse.substitute(body, units)
             case Apply("pow", (base, Const(exponent)), dtype), _ if dtype.is_float:
                 return _constant_power(base, exponent)
             case Scan(), _:

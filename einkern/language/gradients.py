@@ -9,27 +9,19 @@ from einkern.errors import ShapeError, TraceError
 from einkern.ir import build, traverse
 from einkern.ir.nodes import Axis, Load, Tensor, in_order
 from einkern.language import context, extents, limits, shaping, tree
-from einkern.language.binding import close, free_indices, reopen, tensor
+from einkern.language.binding import close, free_indices, reopen, tensor, without_gradient
 from einkern.language.finishing import tighten
 from einkern.language.operands import is_array, lift, spread_over, subscripts_of
 from einkern.language.promotion import converted
-from einkern.language.sites import error
+from einkern.language.sites import error, relay
 from einkern.language.tracing import returned, without_own_indices
 from einkern.language.value import Index, Value
 
 
 def stop_gradient(x: Any) -> Any:
     """The same values, with a gradient of zero. `x` may be nested."""
-
-    def stopped(leaf: Any) -> Value:
-        value = lift(leaf)
-        if not value.element.is_float:
-            return value
-        indices = in_order(value.free)
-        return reopen(calls.constant(close(value, indices)), indices, value)
-
     if context.active():
-        return tree.map_leaves(stopped, x)
+        return tree.map_leaves(lambda leaf: without_gradient(lift(leaf)), x)
     return tree.map_leaves(lambda leaf: leaf.detach() if hasattr(leaf, "detach") else leaf, x)
 
 
@@ -54,7 +46,7 @@ def value_and_grad(
 
     def partial(*primals: Any) -> Any:
         replaced = dict(zip(unique, primals, strict=True))
-        return function(*(replaced.get(place, arg) for place, arg in enumerate(args)), **kwargs)
+        return relay(function, *(replaced.get(place, arg) for place, arg in enumerate(args)), **kwargs)
 
     out, pullback, *aux = vjp(partial, [args[place] for place in unique], has_aux)
     if not isinstance(out, Value) or out.ndim or not out.element.is_float:
@@ -88,7 +80,7 @@ def vmap(
     ]
     options = {**kwargs, **dict(zip(named, rows[len(leaves) :], strict=True))}
     with context.current().nested():
-        results, structure = tree.flatten(function(*tree.unflatten(structure, rows), **options))
+        results, structure = tree.flatten(relay(function, *tree.unflatten(structure, rows), **options))
 
     def stacked(value: Value, axis: int | None) -> Value:
         if axis is None and index.axis in value.free:
@@ -139,7 +131,7 @@ class _Linearised:
             arguments.append(reopen(self._sources[-1], indices, primal) if primal.element.is_float else primal)
 
         def result() -> Any:
-            out = function(*tree.unflatten(self._primal_structure, arguments))
+            out = relay(function, *tree.unflatten(self._primal_structure, arguments))
             if has_aux:
                 if not isinstance(out, tuple | list) or len(out) != 2:
                     raise error(TraceError, f"with has_aux, the function must return (result, aux), not {out!r}")

@@ -7,13 +7,14 @@ from typing import Any
 from einkern.autodiff import calls
 from einkern.errors import ShapeError
 from einkern.ir import build
+from einkern.ir.dtypes import DType
 from einkern.ir.nodes import Axis, Stage, Tensor, in_order
-from einkern.language import tree
+from einkern.language import context, tree
 from einkern.language.binding import close, free_indices, reopen
 from einkern.language.gradients import cotangent_for
 from einkern.language.operands import lift
 from einkern.language.promotion import converted, settled_type
-from einkern.language.sites import Site, here
+from einkern.language.sites import Site, here, relay
 from einkern.language.tracing import returned, without_own_indices
 from einkern.language.value import Value
 
@@ -46,7 +47,8 @@ def inline(
         # The rule may use any input for any result, so each result has the free indices of them all.
         free = frozenset[Axis]().union(*(value.free for value in (*inputs, *results)))
         indices = in_order(free)
-        custom = _CustomRule(rule, constants, inputs, structure, results, result_structure, indices, here())
+        default = context.current().default_dtype
+        custom = _CustomRule(rule, constants, inputs, structure, results, result_structure, indices, default, here())
         call = calls.Call(custom, tuple(sources), tuple(close(value, indices) for value in results))
         results = [reopen(calls.Output(call, place), indices, value) for place, value in enumerate(results)]
     return tree.unflatten(result_structure, results)
@@ -63,6 +65,7 @@ class _CustomRule:
     results: Sequence[Value]
     result_structure: Hashable
     indices: tuple[Axis, ...]
+    default_dtype: DType
     site: Site
 
     def __call__(
@@ -78,7 +81,9 @@ class _CustomRule:
             for seed, value in zip(cotangents, outputs, strict=True)
         ]
         nested = (tree.unflatten(self.result_structure, part) for part in (seeds, outputs))
-        gradients = self._leaves(self.rule(*nested, *tree.unflatten(self.structure, inputs), **self.constants))
+        with context.current().defaulting_to(self.default_dtype):
+            given = relay(self.rule, *nested, *tree.unflatten(self.structure, inputs), **self.constants)
+        gradients = self._leaves(given)
 
         def closed(gradient: Any, value: Value, like: Value) -> Tensor | None:
             if gradient is None or not value.element.is_float:

@@ -9,13 +9,13 @@ from einkern.autodiff import loops
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build, formulas
 from einkern.ir.dtypes import FLOAT64, INT64
-from einkern.ir.nodes import Axis, Expr, Extent, Load, Scanned, State, Tensor, in_order
+from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Scanned, State, Tensor, in_order
 from einkern.language import checks, context, extents, limits, shaping, tree
 from einkern.language.binding import element_at, free_indices, index, positional, reopen, stage, tensor
 from einkern.language.operands import lift, subscripts_of
 from einkern.language.promotion import astype, common_type, converted
 from einkern.language.reductions import widened
-from einkern.language.sites import error
+from einkern.language.sites import error, relay
 from einkern.language.tracing import without_own_indices
 from einkern.language.value import Value
 
@@ -50,13 +50,14 @@ def scan(
         indices = [in_order(carry.free) for carry in carries]
         states = [_state(carry, axes) for carry, axes in zip(carries, indices, strict=True)]
         del trace.requirements[requirements:], trace.checks[earlier_checks:]
-        trace.scope = (*outer_scope, object())
+        trace.scope = (*outer_scope, frozenset((counter, *states)))
         try:
             current = [reopen(*parts) for parts in zip(states, indices, carries, strict=True)]
             rows = [_row(sequence, in_time(counter)) for sequence in sequences]
             arguments = tree.unflatten(carry_structure, current), tree.unflatten(xs_structure, rows)
-            leaves, structure = without_own_indices(partial(step, *arguments))
+            leaves, structure = without_own_indices(partial(relay, step, *arguments))
             updates, ys, ys_structure = _unpack(tree.unflatten(structure, leaves), carry_structure)
+            scope = trace.scope
         finally:
             trace.scope = outer_scope
         widened_carries = [_accommodate(carry, update) for carry, update in zip(carries, updates, strict=True)]
@@ -72,7 +73,7 @@ def scan(
     emitted = [stage(y, free_indices(y.free)) for y in ys]
 
     # What the steps check is carried out of the loop as the worst that any of them found.
-    inner = _take_checks(trace, requirements, earlier_checks)
+    inner = checks.within(scope, _take_checks(trace, requirements, earlier_checks, counter, steps))
     for check in inner:
         states.append(State(INT64, ()))
         initial.append(build.elementwise((), affine.index(checks.PASSED)))
@@ -156,11 +157,16 @@ def _accommodate(carry: Value, update: Value) -> Value:
     return carry if update.free <= carry.free else carry.like(carry.expr, free=carry.free | update.free)
 
 
-def _take_checks(trace: context.Trace, requirements: int, earlier_checks: int) -> list[checks.Check]:
-    """Removes from the trace what has been required of data since it had so many requirements and checks."""
-    recent = trace.requirements[requirements:]
+def _take_checks(
+    trace: context.Trace, requirements: int, earlier_checks: int, counter: LoopCounter, steps: Extent
+) -> list[checks.Check]:
+    """Removes from the trace what has been required of data since it had so many requirements and checks.
+
+    What reads no data needs no loop. It stays, and is required at every value of the counter.
+    """
+    recent, time = trace.requirements[requirements:], Axis(counter.name, steps)
     on_data = [requirement for requirement in recent if requirement.holds.reads]
-    trace.requirements[requirements:] = [requirement for requirement in recent if not requirement.holds.reads]
+    trace.requirements[requirements:] = [each.for_every(counter, time) for each in recent if not each.holds.reads]
     for requirement in on_data:
         free_indices(requirement.domain)
     found = trace.checks[earlier_checks:] + checks.decide(on_data)

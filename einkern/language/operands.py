@@ -14,8 +14,6 @@ from einkern.language import context
 from einkern.language.sites import error
 from einkern.language.value import Origin, Padded, Value
 
-_ALIASES: dict[Any, str] = {float: "float32", int: "int64"}
-
 
 def lift(operand: Any) -> Value:
     if isinstance(operand, Value):
@@ -47,7 +45,9 @@ def element_type(given: Any) -> DType:
     """The type that a name, or a dtype of NumPy's or PyTorch's, stands for."""
     if isinstance(given, DType):
         return given
-    name = _ALIASES.get(given, "") if isinstance(given, type) else str(given).removeprefix("torch.")
+    if given is float:
+        return context.current().default_dtype if context.active() else FLOAT32
+    name = str(given).removeprefix("torch.")
     if name not in DTYPES and given is not None:
         try:
             name = np.dtype(given).name

@@ -27,13 +27,13 @@ def common_type(values: Sequence[Value], floating: bool = False) -> tuple[DType,
     widest = reduce(promote_types, [value.element for value in values])
     element = reduce(promote_types, typed) if typed else widest
     if (floating or widest.is_float) and not element.is_float:
-        return FLOAT32 if origin is Origin.DATA else FLOAT64, origin
+        return values[0].trace.default_dtype if origin is Origin.DATA else FLOAT64, origin
     return widest if _KINDS[widest.kind] > _KINDS[element.kind] else element, origin
 
 
 def settled_type(value: Value) -> DType:
     """The type that `value` has as a result."""
-    return FLOAT32 if value.weak and value.element.is_float else value.element
+    return value.trace.default_dtype if value.weak and value.element.is_float else value.element
 
 
 def convert(value: Value, element: DType) -> Expr:

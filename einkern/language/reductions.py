@@ -13,7 +13,7 @@ from einkern.ir import affine, build
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Combiner, Expr, Load, Stage, Tensor, in_order
 from einkern.language import elementwise, extents
-from einkern.language.binding import bind, positional
+from einkern.language.binding import bind, positional, without_gradient
 from einkern.language.operands import lift
 from einkern.language.promotion import astype, converted
 from einkern.language.sites import error
@@ -87,12 +87,23 @@ def var(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None, d
 
 
 def std(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None, ddof: Any = 0) -> Value:
-    """The square root of `var`."""
-    return elementwise.sqrt(var(x, axis, keepdims=keepdims, over=over, ddof=ddof))
+    """The square root of `var`. Its gradient is 0 where all elements are equal."""
+    value = elementwise.floating(x)
+    reduction = _Reduction(value, axis, keepdims, over)
+    root = elementwise.sqrt(var(value, axis, keepdims=keepdims, over=over, ddof=ddof))
+    # The mean of equal elements may round to another number, so their variance need not be exactly 0.
+    return _flat_where((root == 0) | (reduction.of(value, "maximum") == reduction.of(value, "minimum")), root)
+
+
+def norm(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
+    """The Euclidean norm, `sqrt(sum(x * x))`. Its gradient is 0 at 0."""
+    value = elementwise.floating(x)
+    total = sum(value * value, axis, keepdims=keepdims, over=over)
+    return _flat_where(total == 0, elementwise.sqrt(total))
 
 
 def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
-    """`log(sum(exp(x)))`, without overflow."""
+    """`log(sum(exp(x)))`, without overflow. Its gradient is 0 where all elements are -inf."""
     value = elementwise.floating(x)
     reduction = _Reduction(value, axis, keepdims, over)
     peak = calls.constant(reduction.stage(value.expr, "maximum"))  # any shift gives the same result
@@ -101,14 +112,19 @@ def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = N
         found = within.result(peak, value.expr, value)
         return elementwise.where(elementwise.isfinite(found), found, 0)
 
-    terms = elementwise.exp(value - shift(_Reduction(value, axis, True, over)))
-    return elementwise.log(reduction.of(terms, "add")) + shift(reduction)
+    total = reduction.of(elementwise.exp(value - shift(_Reduction(value, axis, True, over))), "add")
+    return _flat_where(total == 0, elementwise.log(total)) + shift(reduction)
 
 
 def widened(operand: Any) -> Value:
     """`operand` in the type that it is summed in."""
     value = lift(operand)
     return value if value.element.is_float else converted(value, INT64, value.origin)
+
+
+def _flat_where(condition: Value, value: Value) -> Value:
+    """`value`, with gradient 0 where `condition` holds. The choice folds away once the gradients have been derived."""
+    return elementwise.where(condition, without_gradient(value), value)
 
 
 class _Reduction:

@@ -19,7 +19,8 @@ def transpose(x: Any, axes: Any = None) -> Value:
     value = lift(x)
     order = tuple(reversed(range(value.ndim))) if axes is None else extents.positions(axes, value.ndim)
     if len(order) != value.ndim:
-        raise error(ShapeError, f"the order {axes} does not name each axis of {value}")
+        hint = f"; to exchange two axes, write swapaxes{tuple(extents.several(axes))}" if len(order) == 2 else ""
+        raise error(ShapeError, f"the order {axes} does not name each axis of {value}{hint}")
     shape = tuple(value.extents[position] for position in order)
     moved = dict(zip(order, positional(shape), strict=True))
     return value.like(element_at(value, [moved[position] for position in range(value.ndim)]), shape)
@@ -158,9 +159,10 @@ def _operands(arrays: Any, function: str) -> list[Value]:
 def _complete(value: Value, wanted: Sequence[Extent]) -> tuple[Extent, ...]:
     """`wanted` with its -1 worked out, if it has as many elements as `value`."""
     have, given = list(value.extents), [size for size in wanted if size != -1]
-    for size in [size for size in given if not isinstance(size, int) and size in have]:
-        have.remove(size)
-        given.remove(size)
+    for size in wanted:
+        if not isinstance(size, int) and size in have:
+            have.remove(size)
+            given.remove(size)
     total, part = extents.count(have), extents.count(given)
     valid = all(size >= -1 for size in wanted if isinstance(size, int))
     if valid and -1 not in wanted and extents.agree(total, part):

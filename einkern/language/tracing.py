@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einkern.errors import ShapeError, TraceError
-from einkern.ir import build, scans
+from einkern.ir import build
+from einkern.ir.dtypes import DType
 from einkern.ir.nodes import Array, Expr, Tensor, in_order
-from einkern.language import context, extents, tree
-from einkern.language.checks import Check, decide
+from einkern.language import context, extents, habits, tree
+from einkern.language.checks import Check, decide, within
 from einkern.language.context import active
 from einkern.language.finishing import finish
 from einkern.language.operands import is_array, lift, whole
@@ -35,16 +36,19 @@ class Traced:
     assumed: tuple[Expr, ...]  # it holds only at the dynamic extents that make these 0
 
 
-def trace(body: Callable[..., Any], parameters: Sequence[Parameter]) -> Traced:
-    """Calls `body` with one value for each parameter."""
-    with context.recording(context.Trace(len(parameters))) as state:
+def trace(
+    body: Callable[..., Any],
+    parameters: Sequence[Parameter],
+    default_dtype: DType | None = None,
+    specialises: bool = False,
+) -> Traced:
+    """Calls `body` with one value for each parameter. `Trace` describes the options."""
+    state = context.Trace(len(parameters), specialises)
+    with context.recording(state), state.defaulting_to(default_dtype), habits.explaining():
         arguments = [whole(array, Origin.NUMBERS if weak else Origin.DATA) for array, weak in parameters]
         values, structure = without_own_indices(lambda: body(*arguments))
         results = [build.elementwise(value.axes, stored(value, settled_type(value))) for value in values]
-        checks = state.checks + decide(state.requirements)
-    # A gradient rule runs both inside the loop of a scan's gradient and outside it. Its checks count outside.
-    in_loops = scans.loop_variables(*(check.tensor for check in checks))
-    checks = [check for check in checks if not in_loops[check.tensor]]
+        checks = within((), state.checks + decide(state.requirements))
     finished = finish([*results, *(check.tensor for check in checks)])
     moved = tuple(check.moved_to(tensor) for check, tensor in zip(checks, finished[len(results) :], strict=True))
     return Traced(finished[: len(results)], structure, tuple(state.captured), moved, tuple(state.assumed))

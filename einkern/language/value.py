@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from einkern import language  # its modules import this one, so they are reached through it, when called
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine
 from einkern.ir.dtypes import INT64, DType
 from einkern.ir.nodes import Axis, Const, Expr, Extent, in_order
-from einkern.language import context, limits
-from einkern.language.sites import Site, error, here
+from einkern.language import context, habits, limits
+from einkern.language.sites import Site, error, here, relay
 
 NO_INDICES: frozenset[Axis] = frozenset()
 
@@ -34,7 +34,7 @@ def _reflected(name: str) -> Callable[[Value, Any], Value]:
 
 
 def _reduction(name: str) -> Callable[..., Value]:
-    return lambda self, *args, **options: getattr(language.reductions, name)(self, *args, **options)
+    return lambda self, *args, **options: relay(getattr(language.reductions, name), self, *args, **options)
 
 
 _NUMPY_OPERATORS = {
@@ -90,7 +90,7 @@ class Value:
 
     @property
     def dtype(self) -> Any:
-        """A NumPy dtype. A weak float reports float32, which it becomes if it meets nothing else."""
+        """A NumPy dtype. A weak float reports the op's default, which it becomes if it meets nothing else."""
         return language.promotion.settled_type(self).numpy
 
     @property
@@ -137,7 +137,10 @@ class Value:
         return language.shaping.reshape(self, _unpacked(shape))
 
     def transpose(self, *axes: Any) -> Value:
-        return language.shaping.transpose(self, _unpacked(axes) if axes else None)
+        moved = language.shaping.transpose(self, _unpacked(axes) if axes else None)
+        if len(axes) == 2 and language.extents.positions(axes, 2) == (0, 1):
+            habits.warn_of_idle_transpose(*axes)
+        return moved
 
     def swapaxes(self, axis1: int, axis2: int) -> Value:
         return language.shaping.swapaxes(self, axis1, axis2)
@@ -229,16 +232,20 @@ class Value:
     def __iter__(self) -> Iterator[Value]:
         return iter([self[position] for position in range(len(self))])
 
-    def __bool__(self) -> NoReturn:
-        self._refuse("decide an `if`, `and`, `or`, `not`, `min` or `max`; use ek.where, &, |, ~ or ek.maximum")
+    def __bool__(self) -> bool:
+        action = "decide an `if`, `and`, `or`, `not`, `min` or `max`; use ek.where, &, |, ~ or ek.maximum"
+        return bool((language.elementwise.truth(self) if self._is_size else self)._number(action))
 
-    def __index__(self) -> NoReturn:
-        self._refuse(
+    def __index__(self) -> int:
+        return self._number(
             "be a Python number. Use ek functions for math's; ek.asarray(table)[i] to subscript an outside array; "
             "and a keyword-only parameter for a number that sets a size or a count"
         )
 
-    __int__ = __float__ = __complex__ = __trunc__ = item = tolist = __index__
+    __int__ = __trunc__ = item = tolist = __index__
+
+    def __float__(self) -> float:
+        return float(self.__index__())
 
     def __format__(self, spec: str) -> str:
         return self._refuse("be formatted as a number") if spec else repr(self)
@@ -268,10 +275,23 @@ class Value:
     def __torch_function__(cls, function: Any, *args: Any, **options: Any) -> NoReturn:
         raise error(TraceError, f"a symbolic value cannot go through PyTorch's {function.__name__}; use ek functions")
 
+    if not TYPE_CHECKING:  # or else mypy would take any name for an attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise habits.no_attribute(name)
+
+    @property
+    def _is_size(self) -> bool:
+        return self.weak and not (self.extents or self.free or self.expr.reads)
+
+    def _number(self, action: str) -> int:
+        number = language.extents.specialised(self.expr) if language.operands.lift(self)._is_size else None
+        return self._refuse(action) if number is None else number
+
     def _refuse(self, action: str) -> NoReturn:
         language.operands.lift(self)  # having escaped is the better explanation
-        is_size = self.weak and not (self.extents or self.free or self.expr.reads or isinstance(self.expr, Const))
-        what = f"{self.expr}, which comes from a dynamic extent," if is_size else self
+        is_dynamic = self._is_size and not isinstance(self.expr, Const)
+        what = f"{self.expr}, which comes from a dynamic extent," if is_dynamic else self
         raise error(TraceError, f"{what} is symbolic, with no contents until the op runs, so it cannot {action}")
 
 

@@ -109,3 +109,18 @@ def test_parallel_kernels_from_threads_without_the_gil():
     call = numba.njit(lambda a: square(a), nogil=True)
     with ThreadPoolExecutor(3) as threads:
         assert all((y == square(x)).all() for y in threads.map(call, [x] * 30))
+
+
+def test_a_float_stays_a_float64_where_that_is_the_default():
+    shift = ek.op(lambda t: t + 0.1, default_dtype="float64")
+    assert numba.njit(lambda t: shift(t))(288.123456789) == 288.123456789 + 0.1
+
+
+def test_compiled_callers_see_a_retrace():
+    w = np.ones(1)
+    scale = ek.op(lambda x: x * w)
+    caller = numba.njit(lambda x: scale(x))
+    assert caller(np.ones(1))[0] == 1
+    w[:] = 2
+    scale.retrace()
+    assert caller(np.ones(1))[0] == 2

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 
 import cloudpickle
 import numpy as np
@@ -17,7 +18,10 @@ from processes import ROOT
 
 import einkern as ek
 
-square = ek.op(lambda x: ek.tanh(x @ x))
+
+@ek.op
+def square(x):
+    return ek.tanh(x @ x)
 
 
 @ek.scalar
@@ -69,6 +73,37 @@ def test_cloudpickle_takes_an_op_from_a_notebook_by_value(tmp_path):
     assert repeat(np.ones(1), 2).tolist() == [13]
     assert (repeat.__qualname__, straight_through(np.array([1.2])).tolist()) == ("repeat", [1])
     assert slope(np.ones(1)).tolist() == [7]
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_worker_runs_the_op_that_it_is_sent_whatever_has_that_name(tmp_path, method):
+    nets = """
+        import einkern as ek, numpy as np
+
+        def make(w):
+            @ek.op
+            def net(x):
+                return x * w
+            return net
+
+        net, other = make(np.ones(1)), ek.op(lambda x: x)
+    """
+    script = f"""
+        import multiprocessing, numpy as np, einkern as ek, nets
+        if __name__ == "__main__":
+            with multiprocessing.get_context("{method}").Pool(1) as pool:
+                nets.net, nets.other = nets.make(np.full(1, 2.0)), ek.op(lambda x: 3 * x)
+                print([pool.apply(op, (np.ones(1),)).item() for op in (nets.net, nets.other)])
+    """
+    for name, text in (("nets.py", nets), ("job.py", script)):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    assert output_of(tmp_path / "job.py").strip() == "[2.0, 3.0]"
+
+
+def test_an_op_that_cannot_go_by_value_says_why():
+    lock = threading.Lock()
+    with pytest.raises(pickle.PicklingError, match=r"not a `def` at the top of a module.*lock"):
+        pickle.dumps(ek.op(lambda x: x * lock.locked()))
 
 
 def test_data_loader_workers_under_fork_and_spawn(tmp_path):

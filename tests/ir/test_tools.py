@@ -9,7 +9,7 @@ from einkern.ir import affine, build, loops, scans
 from einkern.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32
 from einkern.ir.fingerprint import fingerprint
 from einkern.ir.interpreter import interpret
-from einkern.ir.nodes import Apply, Array, Axis, Load, Program, Scan, Scanned, Stage, State, Symbol
+from einkern.ir.nodes import Apply, Array, Axis, Load, LoopCounter, Program, Scan, Scanned, Stage, State, Symbol
 from einkern.ir.printer import show, show_plan, show_program
 from einkern.ir.verifier import InvalidIR, verify
 
@@ -98,7 +98,7 @@ def test_the_interpreter_takes_symbols_and_never_holds_the_iteration_space():
 
 
 def test_unused_results_of_a_scan_are_dropped():
-    step, states = Symbol("step", (0, 7)), (State(FLOAT32, ()), State(FLOAT32, ()), State(FLOAT32, ()))
+    step, states = LoopCounter("step", (0, 7)), (State(FLOAT32, ()), State(FLOAT32, ()), State(FLOAT32, ()))
     unused, total, previous = (build.load(state, ()) for state in states)
     zero, row = build.elementwise((), build.const(0, FLOAT32)), build.load(X, [step])
     updates = build.apply("exp", unused), build.apply("add", total, row), total

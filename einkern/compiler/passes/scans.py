@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from einkern.ir import build, traverse
-from einkern.ir.nodes import Node, Program, Scan, Stage, State, Symbol, Tensor
+from einkern.ir.nodes import LoopCounter, Node, Program, Scan, Stage, State, Tensor
 
 
 def separate_scans(program: Program) -> Program:
@@ -13,7 +13,7 @@ def separate_scans(program: Program) -> Program:
     def rule(node: Node, _: Node) -> Node | None:
         if not isinstance(node, Scan):
             return None
-        step = Symbol(node.step.name, node.step.bounds)
+        step = LoopCounter(node.step.name, node.step.bounds)
         states = tuple(State(state.dtype, state.shape) for state in node.states)
         renamed: dict[Node, Node] = {node.step: step, **dict(zip(node.states, states, strict=True))}
         updated = [tensor if isinstance(tensor, Stage) else build.copy_of(tensor) for tensor in node.updated]
