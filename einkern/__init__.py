@@ -11,6 +11,7 @@ from einkern.errors import InternalError as InternalError
 from einkern.errors import NotBuiltError as NotBuiltError
 from einkern.errors import ShapeError as ShapeError
 from einkern.errors import TraceError as TraceError
+from einkern.interop import torch_operator as _torch_operator
 from einkern.jit.arguments import spec as spec
 from einkern.jit.compiled import Compiled as Compiled
 from einkern.jit.compiled import cache_info as cache_info
@@ -26,6 +27,8 @@ from einkern.transforms import vjp as vjp
 from einkern.transforms import vmap as vmap
 
 __version__ = "0.1.0"
+
+_torch_operator.define_with_torch()
 
 if _typing.TYPE_CHECKING:
     from einkern import aot as aot

@@ -1,21 +1,21 @@
-"""The TOML file that lists what to build: reading it, checking its keys, and writing it."""
+"""The TOML file that lists what to build: reading it, and checking its keys."""
 
 from __future__ import annotations
 
 import codecs
 import dataclasses
 import difflib
-import json
 import re
 import tomllib
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from einkern.aot import names
+from einkern.entries import names
+from einkern.entries.entry import Entry
 from einkern.errors import EinkernError
 
 FORMAT = 1
@@ -27,23 +27,6 @@ _KINDS = {int: "a number", str: "a string", bool: "true or false", list: "an arr
 
 class ManifestError(EinkernError):
     """A manifest that cannot be built. The message is one line."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One `[[op]]`, in TOML's own types."""
-
-    name: str = ""
-    args: list[Any] = field(default_factory=list)
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    constants: dict[str, Any] = field(default_factory=dict)
-    literals: dict[str, str] = field(default_factory=dict)
-    objects: dict[str, str] = field(default_factory=dict)
-    backward: bool = False
-    gradients: list[list[int]] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        return "\n".join(["[[op]]", *(f"{key} = {toml(value)}" for key, value in vars(self).items() if value)])
 
 
 @dataclass(frozen=True)
@@ -98,16 +81,6 @@ class Manifest:
         if site.rpartition(":")[0] in files:  # or else it is the line that asked for the build
             cause += f" (at {site})"
         return ManifestError(" ".join(f"{self.path}: op {number + 1} ({name}): {cause}".split()))
-
-
-def toml(value: Any) -> str:
-    """On one line, which TOML's writers do not offer for tables."""
-    if isinstance(value, dict):
-        keys = [key if re.fullmatch(r"[\w-]+", key, re.ASCII) else toml(key) for key in value]
-        return "{ " + ", ".join(f"{key} = {toml(part)}" for key, part in zip(keys, value.values(), strict=True)) + " }"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(toml, value)) + "]"
-    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _parse(content: bytes) -> dict[str, Any]:

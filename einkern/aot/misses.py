@@ -4,8 +4,8 @@ import difflib
 import textwrap
 from collections.abc import Iterator
 
-from einkern.aot.calls import entry_for
 from einkern.aot.programs import signature_of
+from einkern.entries.calls import entry_for
 from einkern.errors import NotBuiltError
 from einkern.ir.fingerprint import fingerprint
 from einkern.ir.gpu import GpuTarget

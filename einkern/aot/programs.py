@@ -4,8 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from einkern.aot.calls import differentiable, form_for
-from einkern.aot.manifest import Entry
+from einkern.entries import names
+from einkern.entries.calls import differentiable, form_for
+from einkern.entries.entry import Entry
 from einkern.interop.halves import halves
 from einkern.interop.relatives import Mask, chosen, pullback
 from einkern.ir.fingerprint import fingerprint
@@ -17,7 +18,7 @@ _MOST_RESULTS_IN_ANY_MIX = 3
 
 
 def variants_of(entry: Entry) -> Iterator[Variant]:
-    form, layouts = form_for(entry)
+    form, layouts = form_for(entry, names.find_op(entry.name))
     yield form.variant(layouts)
     floats = differentiable(layouts)
     if entry.backward and not any(floats):

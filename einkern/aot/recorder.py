@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from einkern.aot import names
-from einkern.aot.calls import entry_for
-from einkern.aot.manifest import FORMAT, Entry, toml
+from einkern.aot.manifest import FORMAT
+from einkern.entries import names
+from einkern.entries.calls import entry_for
+from einkern.entries.entry import Entry, toml
 from einkern.errors import EinkernError
 from einkern.jit.variant import Variant
 from einkern.runtime import cache

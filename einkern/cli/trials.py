@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import einkern as ek
-from einkern.aot import names
-from einkern.aot.calls import call_for
-from einkern.aot.manifest import Entry, Manifest
-from einkern.aot.notation import Argument
+from einkern.aot.manifest import Manifest
+from einkern.entries import names
+from einkern.entries.calls import arguments_for
+from einkern.entries.entry import Entry
+from einkern.entries.notation import Argument
 from einkern.jit.arguments import Spec
 from einkern.testing import cases
 
@@ -60,8 +61,8 @@ def _from_manifest(manifest: Manifest) -> Iterator[Trial]:
 
 
 def _from_entry(entry: Entry) -> Trial:
-    random = np.random.default_rng(0)
-    op, args, kwargs = call_for(entry, lambda argument: _made_up(argument, random))
+    op, random = names.find_op(entry.name), np.random.default_rng(0)
+    args, kwargs = arguments_for(entry, op, lambda argument: _made_up(argument, random))
     op.reference(*args, **kwargs)  # a mistake in the arguments is not a mismatch
     return Trial(entry.name, op, args, kwargs)
 

@@ -5,23 +5,27 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.errors import TypingError
-from numba.core.imputils import lower_builtin
-from numba.core.typing.templates import AbstractTemplate, signature
-from numba.np.arrayobj import _empty_nd_impl
-from numba.np.numpy_support import from_dtype
 
 from einkern.errors import EinkernError
 from einkern.interop.call_sites import ENTRY_HEAD, MOST_CHECKS, CallSite, Slot
+from einkern.interop.releases import private_parts_of
 from einkern.ir.dtypes import BOOL, FLOAT64, INT64
 from einkern.jit.op import Op
 from einkern.language.checks import PASSED
 from einkern.language.operands import element_type
 from einkern.language.tree import flatten, map_leaves
 from einkern.runtime.native import native
+
+with private_parts_of(numba):
+    from numba.core import cgutils
+    from numba.core.errors import TypingError
+    from numba.core.imputils import lower_builtin
+    from numba.core.typing.templates import AbstractTemplate, signature
+    from numba.np.arrayobj import _empty_nd_impl
+    from numba.np.numpy_support import from_dtype
 
 _WORD = ir.IntType(64)
 

@@ -9,16 +9,19 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.core.errors import NumbaError
-from numba.np.numpy_support import from_dtype
 
 from einkern.codegen.cpu.function import Function
 from einkern.codegen.cpu.values import Value, element_of, stored_element_of
 from einkern.errors import TraceError
+from einkern.interop.releases import private_parts_of
 from einkern.ir.dtypes import BOOL, DTYPES, INT64, DType
 from einkern.ir.operators import External
 from einkern.language.sites import error
 from einkern.runtime.targets import host_target
+
+with private_parts_of(numba):
+    from numba.core.errors import NumbaError
+    from numba.np.numpy_support import from_dtype
 
 _RAISES = "einkern_raises"  # never defined: it stays in a module only if LLVM cannot rule a raise out
 _MANGLED = re.compile(r"_ZN\w+")  # holds a count of the functions compiled so far
@@ -36,14 +39,16 @@ def compile_scalar(dispatcher: Any, dtypes: Sequence[DType]) -> tuple[DType, str
         dispatcher.compile(parameters)
     except NumbaError as problem:
         raise error(TraceError, f"Numba cannot compile the scalar {name} for {list(dtypes)}: {problem}") from None
-    compiled = dispatcher.overloads[parameters]
-    returned = numba.types.unliteral(compiled.signature.return_type)
+    with private_parts_of(numba):
+        compiled = dispatcher.overloads[parameters]
+        returned, entry_point = numba.types.unliteral(compiled.signature.return_type), compiled.entry_point
+        stored = str(compiled.target_context.get_data_type(returned))
+        text, callee = compiled.library.get_llvm_str(), compiled.fndesc.mangled_name
     if not isinstance(returned, numba.types.Integer | numba.types.Float | numba.types.Boolean):
         raise error(TraceError, f"the scalar {name} must return one real number on every path, not {returned}")
     dtype = DTYPES.get(str(returned), INT64)
 
-    stored = str(compiled.target_context.get_data_type(returned))
-    module = _alone(compiled.library.get_llvm_str() + _entry(compiled.fndesc.mangled_name, dtypes, stored, dtype))
+    module = _alone(text + _entry(callee, dtypes, stored, dtype))
     if objection := _objection_to(module):
         raise error(TraceError, f"the scalar {name} {objection}")
     numbers: dict[str, str] = {}
@@ -51,7 +56,7 @@ def compile_scalar(dispatcher: Any, dtypes: Sequence[DType]) -> tuple[DType, str
 
     def at_one_point(*args: float) -> Any:
         try:
-            result = compiled.entry_point(*args)
+            result = entry_point(*args)
         except Exception:
             return math.nan
         return INT64.wrap(result) if dtype is INT64 else result

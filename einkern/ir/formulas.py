@@ -16,7 +16,7 @@ _typical: WeakKeyDictionary[Expr, int] = WeakKeyDictionary()
 
 _Functions = dict[str, Callable[..., int]]
 
-_FUNCTIONS: _Functions = {
+FUNCTIONS: _Functions = {
     "mul": operator.mul,
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
@@ -33,12 +33,12 @@ _FUNCTIONS: _Functions = {
     "cast": int,
     "where": lambda condition, chosen, otherwise: chosen if condition else otherwise,
 }
-_TYPICALLY: _Functions = {**_FUNCTIONS, "mod": min}  # a remainder is not typically 0, though typical sizes are round
+_TYPICALLY: _Functions = {**FUNCTIONS, "mod": min}  # a remainder is not typically 0, though typical sizes are round
 
 
 def can_spell(extent: Extent) -> bool:
     nodes = () if isinstance(extent, int) else traverse.subexpressions(extent)
-    return all(not node.dtype.is_float and (not isinstance(node, Apply) or node.op in _FUNCTIONS) for node in nodes)
+    return all(not node.dtype.is_float and (not isinstance(node, Apply) or node.op in FUNCTIONS) for node in nodes)
 
 
 def spell(extent: Extent, symbols: Sequence[object]) -> Formula:
@@ -73,7 +73,7 @@ def typical(extent: Extent) -> int:
     return _typical[extent]
 
 
-def evaluate(formula: Formula, symbols: Sequence[int], functions: _Functions = _FUNCTIONS) -> int:
+def evaluate(formula: Formula, symbols: Sequence[int], functions: _Functions = FUNCTIONS) -> int:
     """Exactly, with no overflow."""
     if isinstance(formula, int):
         return formula

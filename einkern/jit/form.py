@@ -31,6 +31,7 @@ class Form:
 
     op: Any = None  # unless this is a relative of another form
     default_dtype: DType | None = None
+    generation = 0  # how often it has forgotten what was derived from it
 
     def __init__(
         self,
@@ -133,6 +134,7 @@ class Form:
         return self._derived[key]
 
     def forget_derived(self) -> None:
+        self.generation += 1
         self._derived.clear()
         self._launches.clear()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -34,7 +33,6 @@ from einkern.runtime.targets import gpu_named, target_named
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 LIVE_OPS: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # a saved graph looks among these
-_generations = itertools.count()
 
 
 class Op(Decorated):
@@ -66,7 +64,7 @@ class Op(Decorated):
         self._glanced: dict[Hashable, Form] = {}
         self._shortcuts: dict[Hashable, Launch] = {}
         self._derived: dict[Hashable, Op] = {}  # what the transformations have made of it
-        self._generation = ""  # changes whenever a graph of `torch.compile` that calls this op must be made again
+        self._generation = "0"  # grows whenever a graph of `torch.compile` that calls this op must be made again
         self._is_importable = self._is_being_imported()
         LIVE_OPS[id(self)] = self
 
@@ -125,7 +123,7 @@ class Op(Decorated):
             for form in list(self._forms.values()):
                 forget(form)
             self._shortcuts.clear()
-            self._generation = str(next(_generations))
+            self._generation = str(int(self._generation) + 1)  # Dynamo would make a changing int symbolic
 
     @property
     def _numba_type_(self) -> Any:

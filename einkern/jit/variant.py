@@ -57,11 +57,11 @@ class Variant:
         traced = record(parameters)
         self.structure, self._checks = traced.structure, traced.checks
         self._inputs = (*(parameter.array for parameter in parameters), *(array for array, _ in traced.captured))
-        self._frozen = [values for _, values in traced.captured]
+        self.frozen = [values for _, values in traced.captured]
         self.tensors = (*traced.results, *(check.tensor for check in traced.checks))
         is_dynamic = any(layout.extents for layout in arguments)
         self._lengths = _dynamic_lengths(traced.results, self.tensors[len(traced.results) :]) if is_dynamic else {}
-        self._assumed = traced.assumed
+        self.assumed = traced.assumed
         extents = (extent for layout in arguments for extent in layout.extents or () if not isinstance(extent, int))
         symbols = traverse.subexpressions(*extents, *self._lengths)
         self.sizes: Sizes = {symbol: symbol.typical for symbol in symbols if isinstance(symbol, Symbol)}
@@ -87,7 +87,7 @@ class Variant:
         """Whether the trace holds at `sizes`: its assumptions do, no extent is negative, no maximum is empty."""
         return (
             all(size <= symbol.bounds[1] for symbol, size in sizes.items())
-            and not any(formulas.value(gap, sizes) for gap in self._assumed)
+            and not any(formulas.value(gap, sizes) for gap in self.assumed)
             and all(formulas.value(length, sizes) >= least for length, least in self._lengths.items())
         )
 
@@ -154,19 +154,19 @@ class Variant:
 
                 if key not in self._on_gpus:
                     image = GpuImage.from_bytes(self.build(results, target)[1])
-                    self._on_gpus[key] = GpuExecutable(image, len(self.arguments), self._frozen, driver, stream)
+                    self._on_gpus[key] = GpuExecutable(image, len(self.arguments), self.frozen, driver, stream)
         return self._on_gpus[key]
 
     def link(self, image: Image, results: Layouts, exports: Sequence[str] = ()) -> Executable:
         symbols = len(self.sizes) + sum(layout.strides.count(None) for layout in self.arguments + results)
-        return Executable(image, len(self.arguments), self._frozen, len(self.tensors), symbols, exports)
+        return Executable(image, len(self.arguments), self.frozen, len(self.tensors), symbols, exports)
 
     def interpret(self, items: Sequence[Item]) -> Any:
         inputs = [np.asarray(item, layout.dtype.numpy) for item, layout in zip(items, self.arguments, strict=True)]
         with LOCK, reporting_bugs():
             from einkern.ir.interpreter import interpret
 
-            outputs = interpret(self.tensors, dict(enumerate(inputs + self._frozen)), self.sizes)
+            outputs = interpret(self.tensors, dict(enumerate(inputs + self.frozen)), self.sizes)
         return self.finish(outputs)
 
     def finish(self, outputs: Sequence[NumpyArray]) -> Any:

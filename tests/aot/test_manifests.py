@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from einkern import aot
-from einkern.aot import literals
-from einkern.aot.manifest import toml
-from einkern.aot.notation import parse_tree
+from einkern.entries import literals
+from einkern.entries.entry import toml
+from einkern.entries.notation import parse_tree
 from einkern.jit.parameters import constant_key
 
 SCALE = '[[op]]\nname = "flow:scale"\nargs = ["float32[2,3]"]\n'

@@ -1,9 +1,11 @@
 import dataclasses
+import math
 
 import numpy as np
 import processes
 import pytest
 import torch
+import torch._dynamo.testing
 
 import einkern as ek
 
@@ -121,3 +123,104 @@ def test_a_new_float_does_not_compile_the_graph_again():
         for rate in (0.1, 0.2, 0.3, 0.4):
             y = compiled(x, rate)
             assert y.tolist() == torch.autograd.grad(y.sum(), x)[0].tolist() == [rate, rate]
+
+
+def test_a_retrace_reaches_a_compiled_function():
+    w = np.ones(1, np.float32)
+    scale, x = ek.op(lambda x: x * w), torch.ones(1, requires_grad=True)
+    compiled = torch.compile(lambda x: scale(x), fullgraph=True, backend="aot_eager")
+    for value in (1, 2, 3):
+        w[:] = value
+        scale.retrace()
+        assert compiled(x).item() == torch.autograd.grad(compiled(x), x)[0].item() == value
+
+
+def counted(function, backend="aot_eager"):
+    """With a count of the graphs that it has needed."""
+    counter = torch._dynamo.testing.CompileCounterWithBackend(backend)
+    return torch.compile(function, dynamic=True, fullgraph=True, backend=counter), counter
+
+
+def windows(x):
+    i, r = ek.index("i", (x.shape[0] - 3) // 2 + 1), ek.index("r", 3)
+    return ek.tensor(i, ek.sum(x[2 * i + r] ** 2, over=r))
+
+
+SHAPED = {
+    "rows": lambda x: ek.nn.softmax(x, 1),
+    "product": lambda x: ek.tanh(x @ x.T),
+    "windows": windows,
+    "flat": lambda x: ek.concatenate([x, x[1:] ** 2]).reshape(-1),
+    "unused": lambda x: (x.sum(0) ** 2, ek.exp(x), x.argmax(1)),
+    "width in Python": lambda x: x / math.sqrt(x.shape[1]),
+}
+
+
+@pytest.mark.parametrize("name", SHAPED)
+def test_symbolic_sizes_pass_through_an_op(name):
+    op = ek.op(SHAPED[name])
+
+    def function(x):
+        y = op(x.sin())
+        return (y[0] if name == "unused" else y).cos()
+
+    compiled, counter = counted(function)
+    for rows in (7, 12, 9):
+        assert_like_eager(compiled, function, torch.randn(rows, 4, requires_grad=True))
+    assert counter.frame_count == 1
+
+
+def test_symbolic_sizes_under_inductor_in_any_layout():
+    def function(x, gain):
+        return normalise(x[:, 1:].transpose(0, 2), gain, 0)["y"] + 1
+
+    compiled, counter = counted(function, "inductor")
+    for size, gain in ((5, 2.5), (8, 3.5)):
+        assert_like_eager(compiled, function, torch.randn(size, size + 2, 3, requires_grad=True), gain)
+    assert counter.frame_count == 1
+
+
+def test_a_branch_on_a_size_makes_a_graph_for_each_side():
+    op = ek.op(lambda x, y: (x + y)[:2] if x.shape[0] > 5 else x + y)
+    compiled, counter = counted(lambda x, y: op(x, y))
+    assert [len(compiled(torch.ones(n), torch.ones(n))) for n in (3, 7, 4, 9)] == [3, 2, 4, 2]
+    assert counter.frame_count == 2
+    assert len(compiled(torch.ones(3), torch.ones(1))) == 3
+
+
+def test_a_size_that_numpy_needs_is_fixed_alone():
+    op = ek.op(lambda x: x * np.hanning(x.shape[1]).astype("float32"))
+    compiled, counter = counted(lambda x: op(x))
+    for shape in ((3, 5), (4, 5), (4, 6)):
+        torch.testing.assert_close(compiled(torch.ones(shape)), op(torch.ones(shape)))
+    assert counter.frame_count == 2
+
+
+def test_a_size_that_depends_on_data():
+    double = ek.op(lambda x: 2 * x)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled, _ = counted(lambda x: double(x[x > 0]))
+        assert [compiled(torch.tensor(x)).tolist() for x in ([1.0, -1, 2], [-1.0, -1, -1])] == [[2, 4], []]
+
+
+def test_symbolic_sizes_into_out():
+    def step(x, y):
+        return ek.nn.relu(x, out=y) + 1
+
+    compiled, counter = counted(step)
+    for size in (3, 5):
+        y = torch.empty(size)
+        assert compiled(-torch.ones(size), y).tolist() == (y + 1).tolist() == [1] * size
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dim(strict):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return ek.nn.layer_norm(x.sin(), 4).cos()
+
+    sizes = {"x": {0: torch.export.Dim("rows")}}
+    exported = torch.export.export(Layer(), (torch.zeros(3, 4),), dynamic_shapes=sizes, strict=strict).module()
+    for rows in (5, 1):
+        assert_like_eager(exported, Layer(), torch.randn(rows, 4, requires_grad=True))

@@ -8,14 +8,19 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 
 from einkern.errors import NotBuiltError, TraceError
 from einkern.interop import relatives
 from einkern.interop.halves import halves
+from einkern.interop.pytorch import nodes
 from einkern.interop.pytorch.memory import torch_dtype
-from einkern.interop.pytorch.runner import Runner
+from einkern.interop.pytorch.private import (
+    forward_ad,
+    transforms_are_active,
+)
+from einkern.interop.pytorch.runner import Runner, runner
+from einkern.interop.pytorch.saving import is_saving
+from einkern.interop.pytorch.sizes import are_symbolic
 from einkern.interop.relatives import Mask, chosen, spread
 from einkern.jit.arguments import Launch, Leaves, layout_of
 from einkern.jit.form import Form
@@ -29,9 +34,9 @@ SYMBOLIC_NUMBERS: dict[type, float] = {torch.SymFloat: 0.0, torch.SymInt: 0, tor
 
 def call(form: Form, leaves: Leaves) -> Any:
     """The results, whatever transforms and modes are in force."""
-    if _are_functorch_transforms_active() or any(map(_has_tangent, leaves)):
+    if transforms_are_active() or any(map(has_tangent, leaves)):
         return _recomputing(form, leaves)
-    if is_grad_enabled() and any(wanted := wanted_among(leaves)):
+    if is_grad_enabled() and any(wanted := wanted_among(leaves)) and not _needs_node(leaves):
         return recorder(form, layouts_of(leaves), wanted)(leaves)
     return _run(form, leaves)
 
@@ -40,12 +45,8 @@ def layouts_of(leaves: Sequence[Any]) -> Layouts:
     return tuple([layout_of(SYMBOLIC_NUMBERS.get(type(leaf), leaf)) for leaf in leaves])
 
 
-def wanted_among(leaves: Leaves) -> Mask:
+def wanted_among(leaves: Sequence[Any]) -> Mask:
     return tuple([isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves])
-
-
-def runner(form: Form, layouts: Layouts) -> Runner:
-    return Runner(form.variant(layouts))
 
 
 def recorder(form: Form, layouts: Layouts, wanted: Mask, plain: Leaves | None = None) -> Launch:
@@ -66,13 +67,37 @@ def assembler(structure: Hashable) -> Callable[[Sequence[Any]], Any]:
     return operator.itemgetter(0) if structure == flatten(0)[1] else functools.partial(unflatten, structure)
 
 
+def by_halves(form: Form, wanted: Mask) -> nodes.Serve:
+    """Serves a pullback with the programs that eager autograd runs, since those are what a built folder has."""
+    count = len(wanted)
+
+    def serve(_: Form, layouts: Layouts) -> nodes.Run:
+        step: _Step = form.derived(_step_if_any, layouts[:count], wanted)
+
+        def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            known = list(tensors[:count])
+            known += step.forward.run(known) if max(step.saved, default=0) >= count else []
+            gradients = step.backward.run([*(known[at] for at in step.saved), *tensors[count:]])
+            return [gradients[place] for place in chosen(step.places[1:], wanted)]
+
+        return run
+
+    return serve
+
+
+def _needs_node(leaves: Leaves) -> bool:
+    return is_saving() or are_symbolic(leaves)
+
+
 def _run(form: Form, leaves: Leaves) -> Any:
+    if _needs_node(leaves):
+        return nodes.call(form, leaves, layouts_of(leaves))
     run = form.derived(runner, layouts_of(leaves))
     return run.variant.assemble(run(leaves))
 
 
-def _has_tangent(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor) and forward_ad.unpack_dual(leaf).tangent is not None  # type: ignore[no-untyped-call]
+def has_tangent(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and forward_ad.unpack_dual(leaf).tangent is not None
 
 
 def _gradients(form: Form, leaves: Sequence[Any], wanted: Mask, cotangents: Sequence[Any]) -> list[Any]:
@@ -146,7 +171,7 @@ class _Stored(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> Any:
         step, numbers = ctx.kept
         saved, seeds = (*numbers, *ctx.saved_tensors), cotangents
-        is_usual = not (is_grad_enabled() or _are_functorch_transforms_active() or forward_ad._current_level >= 0)
+        is_usual = not (is_grad_enabled() or transforms_are_active() or forward_ad._current_level >= 0)
         if step.results > 1:
             seeds = tuple([cotangent for cotangent in cotangents if cotangent is not None])
             is_usual = is_usual and len(seeds) == sum(step.is_float)

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from einkern.interop.pytorch.autograd import (
@@ -14,10 +12,17 @@ from einkern.interop.pytorch.autograd import (
     call,
     layouts_of,
     recorder,
-    runner,
     wanted_among,
 )
 from einkern.interop.pytorch.memory import as_numpy, as_tensor, layout_of_tensor
+from einkern.interop.pytorch.private import (
+    dispatch_modes,
+    forward_ad,
+    is_zero_tensor,
+    jit_tracer,
+    transforms_are_active,
+)
+from einkern.interop.pytorch.runner import runner
 from einkern.jit.arguments import Kind, Launch, Leaves, admit, is_on_gpu, writable
 from einkern.jit.form import Form
 from einkern.jit.layout import Layout, NumpyArray
@@ -111,12 +116,7 @@ def _write_on_gpu(form: Form, leaves: Leaves, out: Any) -> None:
 
 def _is_intercepted() -> Any:
     """Whether a transform, a mode or a tracer must see this thread's operations."""
-    return (
-        _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-        or _get_tracing_state()
-    )
+    return transforms_are_active() or dispatch_modes() or forward_ad._current_level >= 0 or jit_tracer()
 
 
 def _are_plain(leaves: Leaves) -> bool:
@@ -124,7 +124,7 @@ def _are_plain(leaves: Leaves) -> bool:
 
 
 def _is_in_memory(tensor: torch.Tensor) -> bool:
-    return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+    return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or is_zero_tensor(tensor))
 
 
 def _as_argument(leaf: Any, may_be_saved: bool = False) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from einkern.errors import DeviceError, TraceError
 from einkern.interop.dlpack import Memory
+from einkern.interop.pytorch.sizes import hint
 from einkern.ir.dtypes import BFLOAT16
 from einkern.jit.layout import Layout, NumpyArray
 from einkern.language.operands import element_type
@@ -14,12 +15,12 @@ from einkern.language.sites import error
 
 
 def layout_of_tensor(tensor: torch.Tensor) -> Layout:
-    """It needs no data. Reading a symbolic size makes `torch.compile` guard on it."""
+    """It needs no data. A symbolic size counts as its hint."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise error(TraceError, "ops take strided tensors, not sparse or nested ones")
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise error(DeviceError, f"ops take tensors on the CPU or a CUDA device, and this one is on {tensor.device}")
-    return Layout.strided(element_type(tensor.dtype), tuple(map(int, tensor.shape)), list(map(int, tensor.stride())))
+    return Layout.strided(element_type(tensor.dtype), tuple(map(hint, tensor.shape)), list(map(hint, tensor.stride())))
 
 
 def as_numpy(tensor: torch.Tensor) -> NumpyArray:

@@ -1,50 +1,49 @@
 """Runs one variant on tensors, below autograd: directly if they are plain, and else through PyTorch's dispatcher."""
 
 import functools
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 
-from einkern.errors import EinkernError, ShapeError
+from einkern.errors import ShapeError
+from einkern.interop.pytorch.handles import content_of, handle_for
 from einkern.interop.pytorch.memory import as_numpy, as_tensor, fits, in_layout, torch_dtype
+from einkern.interop.pytorch.private import (
+    dispatch_modes,
+    jit_tracer,
+)
 from einkern.ir.dtypes import BFLOAT16
 from einkern.jit.arguments import Launch, Leaves
-from einkern.jit.layout import dense_strides
+from einkern.jit.form import Form
+from einkern.jit.layout import Layout, dense_strides
 from einkern.jit.route import Route, remember
-from einkern.jit.variant import Variant
+from einkern.jit.variant import Layouts, Variant
 from einkern.language.sites import error
 from einkern.runtime.native import native
 
 _describe = native().describe
-_runners: weakref.WeakValueDictionary[str, "Runner"] = weakref.WeakValueDictionary()
-_serials = itertools.count()
 
 
 class Runner:
     """From tensors and numbers to a list of new tensors. An argument in another layout than the variant's is copied."""
+
+    is_current = True  # its trace is its own
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
         self._launches: dict[bytes | None, Launch] = {}
 
     def __call__(self, leaves: Leaves) -> Any:
-        if not (_len_torch_dispatch_stack() or _get_tracing_state()) and (key := _describe(leaves)) is not None:
+        if not (dispatch_modes() or jit_tracer()) and (key := _describe(leaves)) is not None:
             return (self._launches.get(key) or remember(self._launches, key, self.launch(leaves)))(leaves)
-        tensors = [
-            leaf if isinstance(leaf, torch.Tensor) else _boxed(leaf, torch_dtype(layout))
-            for leaf, layout in zip(leaves, self.variant.arguments, strict=True)
-        ]
-        return torch.ops.einkern.run(self._handle, tensors)
+        return torch.ops.einkern.run(self._handle, [*map(boxed, leaves, self.variant.arguments)])
 
     def launch(self, leaves: Leaves) -> Launch:
         """For all leaves that are described as these are."""
         variant = self.variant
         if self._misfits(leaves):
-            return self.run_anyhow
+            return self._run_on_cpu
         run = Route(variant, leaves, borrows_threads=True).launcher(
             variant.results, [], variant.results + variant.checks
         )
@@ -59,15 +58,26 @@ class Runner:
 
         return checked
 
-    def run_anyhow(self, leaves: Sequence[Any]) -> Any:
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For any tensors with data."""
+        is_on_gpu = any(tensor.is_cuda for tensor in tensors)
+        return [*(self._run_on_gpu if is_on_gpu else self._run_on_cpu)(tensors)]
+
+    def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device = device_of(tensors)
+        return [
+            torch.empty_strided(out.shape, dense_strides(out.shape, out.order), dtype=torch_dtype(out), device=device)
+            for out in self.variant.results
+        ]
+
+    def _run_on_cpu(self, leaves: Sequence[Any]) -> Any:
         arrays = self._fitted(leaves)
         if (key := _describe(arrays)) is None:
             arrays = tuple([as_numpy(item) if isinstance(item, torch.Tensor) else item for item in arrays])
             key = _describe(arrays)
         return (self._launches.get(key) or remember(self._launches, key, self.launch(arrays)))(arrays)
 
-    def run_on_gpu(self, tensors: Sequence[torch.Tensor]) -> Any:
+    def _run_on_gpu(self, tensors: Sequence[torch.Tensor]) -> Any:
         from einkern.interop.cuda.calls import Call
 
         return Call([tensor.detach() for tensor in self._fitted(tensors)]).results(self.variant)
@@ -91,34 +101,22 @@ class Runner:
 
     @functools.cached_property
     def _handle(self) -> str:
-        """It spells the results, since Inductor's cache knows a call by nothing else."""
-        handle = f"{self.variant.name}#{next(_serials)} -> {list(self.variant.results)}"
-        _runners[handle] = self
-        return handle
+        return handle_for(self, content_of(self.variant))
 
 
-def _boxed(number: Any, dtype: torch.dtype) -> torch.Tensor:
+def runner(form: Form, layouts: Layouts) -> Runner:
+    return Runner(form.variant(layouts))
+
+
+def boxed(leaf: Any, layout: Layout) -> torch.Tensor:
     """`torch.compile` keeps a float symbolic only in arithmetic, and would compile again for each value in `full`."""
-    if isinstance(number, torch.SymFloat):
-        return torch.ones((), dtype=dtype, device="cpu") * cast(float, number)
-    return torch.full((), number, dtype=dtype, device="cpu")
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    if isinstance(leaf, torch.SymFloat):
+        return torch.ones((), dtype=torch_dtype(layout), device="cpu") * cast(float, leaf)
+    return torch.full((), leaf, dtype=torch_dtype(layout), device="cpu")
 
 
-def _runner(handle: str) -> Runner:
-    if (runner := _runners.get(handle)) is None:
-        raise EinkernError(f"a graph that calls an op runs only while that op lives, in its process: {handle}")
-    return runner
-
-
-def _empty_results(handle: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
-    return [
-        torch.empty_strided(out.shape, dense_strides(out.shape, out.order), dtype=torch_dtype(out), device=device)
-        for out in _runner(handle).variant.results
-    ]
-
-
-torch.library.define("einkern::run", "(str handle, Tensor[] tensors) -> Tensor[]", tags=torch.Tag.needs_exact_strides)
-torch.library.register_kernel("einkern::run", "cpu", lambda handle, tensors: _runner(handle).run_anyhow(tensors))
-torch.library.register_kernel("einkern::run", "cuda", lambda handle, tensors: _runner(handle).run_on_gpu(tensors))
-torch.library.register_fake("einkern::run", _empty_results)
+def device_of(tensors: Sequence[torch.Tensor]) -> torch.device | str:
+    """Where the results go."""
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")

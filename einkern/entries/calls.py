@@ -1,4 +1,4 @@
-"""From a manifest's entry to a call of an op, and back."""
+"""From an entry to a call of an op, and back."""
 
 import contextlib
 import inspect
@@ -6,23 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from einkern import transforms
-from einkern.aot import literals, names, notation
-from einkern.aot.manifest import Entry
+from einkern.entries import literals, names, notation
+from einkern.entries.entry import Entry
 from einkern.jit.form import Form
 from einkern.jit.op import Op
 from einkern.jit.parameters import constant_key
-from einkern.jit.variant import Layouts, Variant
+from einkern.jit.variant import Layouts, Request, Variant
 
 
-def form_for(entry: Entry) -> tuple[Form, Layouts]:
-    op, args, kwargs = call_for(entry, lambda argument: argument)
+def form_for(entry: Entry, op: Op) -> tuple[Form, Layouts]:
+    args, kwargs = arguments_for(entry, op, lambda argument: argument)
     form, leaves = op._parse(args, kwargs)
     return form, form.resolved(tuple([leaf.given for leaf in leaves]), tuple([leaf.layout for leaf in leaves]))
 
 
-def call_for(entry: Entry, make: Callable[[notation.Argument], Any]) -> tuple[Op, tuple[Any, ...], dict[str, Any]]:
-    """The op and its arguments, whose leaves come from `make`."""
-    op = names.find_op(entry.name)
+def arguments_for(
+    entry: Entry, op: Op, make: Callable[[notation.Argument], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Their leaves come from `make`."""
     parameters = op._parameters
     constants = _tuples(entry.constants)
     constants |= {key: _literal(key, text) for key, text in entry.literals.items()}
@@ -43,16 +44,20 @@ def call_for(entry: Entry, make: Callable[[notation.Argument], Any]) -> tuple[Op
         key: _tuples(value) if key in parameters.constant_names else notation.parse_tree(value, make)
         for key, value in (given | entry.kwargs).items()
     }
-    return op, *parameters.join(given, constants)
+    return parameters.join(given, constants)
 
 
 def entry_for(variant: Variant) -> Entry:
     """Raises `ValueError`, with the reason and then the remedy, for what no manifest can hold."""
     if not (request := variant.request) or not request.op:
         raise ValueError("PyTorch derived it for torch.func, forward mode or a second derivative; leave the JIT on")
+    if not (name := names.name_of(request.op)):
+        raise ValueError(_why_nameless(request.op))
+    return entry_named(name, request)
+
+
+def entry_named(name: str, request: Request) -> Entry:
     op: Op = request.op
-    if not (name := names.name_of(op)):
-        raise ValueError(_why_nameless(op))
     constants = {key: value for key, value in request.arguments.items() if key in op._parameters.constant_names}
     inputs = {key: notation.spell_tree(value) for key, value in request.arguments.items() if key not in constants}
 

@@ -1,0 +1,1 @@
+"""A call of an op as plain data, which manifests and saved PyTorch graphs hold."""

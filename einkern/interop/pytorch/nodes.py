@@ -1,0 +1,177 @@
+"""A call of an op in a graph that has symbolic sizes, or that may be saved.
+
+Symbols only give the shapes of the results. When the graph runs, the op does what an eager call at those sizes would.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from einkern.errors import ShapeError, TraceError
+from einkern.interop import relatives
+from einkern.interop.pytorch import saving
+from einkern.interop.pytorch.handles import content_of, handle_for
+from einkern.interop.pytorch.memory import layout_of_tensor, torch_dtype
+from einkern.interop.pytorch.private import check
+from einkern.interop.pytorch.runner import Runner, boxed, device_of, runner
+from einkern.interop.pytorch.sizes import Axes, axes_of, symbolic
+from einkern.ir.nodes import Symbol
+from einkern.jit.arguments import Leaves
+from einkern.jit.dynamic import LONGEST
+from einkern.jit.form import Form
+from einkern.jit.layout import Layout, dense_strides
+from einkern.jit.route import remember
+from einkern.jit.variant import Layouts, Variant
+from einkern.language.sites import error
+from einkern.runtime.lock import LOCK
+from einkern.runtime.native import native
+
+Run: TypeAlias = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+Serve: TypeAlias = Callable[[Form, Layouts], Run]
+
+
+def plainly(form: Form, layouts: Layouts) -> Run:
+    found: Runner = form.derived(runner, layouts)
+    return found.run
+
+
+def call(form: Form, leaves: Leaves, layouts: Layouts, serve: Serve = plainly) -> Any:
+    """Puts a node in the graph, with guards for the sizes that it serves."""
+    tensors = [*map(boxed, leaves, layouts)]
+    node: Node = form.derived(Node, layouts, axes_of(tensors), serve)
+    node.guard(tensors)
+    handle = node.lasting_handle if saving.is_saving() else node.handle
+    return node.model.assemble(torch.ops.einkern.run(handle, tensors))
+
+
+class Node:
+    """`layouts` are those at the hints. `model` is the trace with a symbol for each size that may vary."""
+
+    def __init__(self, form: Form, layouts: Layouts, axes: Axes, serve: Serve = plainly) -> None:
+        self.form, self.layouts, self.axes, self._serve = form, layouts, axes, serve
+        self._generation = form.generation
+        self._example = form.variant(layouts)
+        self.model = self._most_general()
+        self._launches: dict[bytes | None, Run] = {}
+
+    @property
+    def is_current(self) -> bool:
+        return self._generation == self.form.generation
+
+    @functools.cached_property
+    def handle(self) -> str:
+        return handle_for(self, content_of(self._example, self.model))
+
+    @functools.cached_property
+    def lasting_handle(self) -> str:
+        return handle_for(self, self.content | saving.address_of(self.form.request(self.layouts), self.axes))
+
+    @functools.cached_property
+    def content(self) -> dict[str, Any]:
+        """With the gradient, which is all that tells apart two ops that differ in a rule."""
+        variants = [self._example, self.model]
+        wanted = tuple([layout.dtype.is_float and not layout.weak for layout in self.layouts])
+        given = tuple([result.dtype.is_float for result in self._example.results])
+        if any(wanted) and any(given):
+            with contextlib.suppress(TraceError):  # it has none
+                pullback = self.form.derived(relatives.pullback, wanted, given)
+                variants.append(pullback.variant((*self.layouts, *relatives.chosen(self._example.results, given))))
+        return content_of(*variants)
+
+    def guard(self, tensors: Sequence[torch.Tensor]) -> None:
+        sizes = self._sizes(tensors)
+        for tensor, layout in zip(tensors, self.model.arguments, strict=True):
+            for size, extent in zip(tensor.shape, layout.extents or layout.shape, strict=True):
+                if isinstance(size, torch.SymInt):
+                    check(size == symbolic(extent, sizes))
+        for gap in self.model.assumed:
+            check(symbolic(gap, sizes) == 0)
+
+    def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        sizes, device = self._sizes(tensors), device_of(tensors)
+        return [
+            torch.empty_permuted(
+                [symbolic(extent, sizes) for extent in general.traced_shape],
+                example.order,
+                dtype=torch_dtype(example),
+                device=device,
+            )
+            for general, example in zip(self.model.results, self._example.results, strict=True)
+        ]
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if (key := native().describe(tuple(tensors))) is None:
+            return self._launch(tensors)(tensors)
+        return (self._launches.get(key) or remember(self._launches, key, self._launch(tensors)))(tensors)
+
+    def layouts_of(self, tensors: Sequence[torch.Tensor]) -> Layouts:
+        """A number comes as a tensor, and stays weak."""
+        pairs = zip(self.layouts, tensors, strict=True)
+        return tuple([own if own.weak else layout_of_tensor(tensor) for own, tensor in pairs])
+
+    def _launch(self, tensors: Sequence[torch.Tensor]) -> Run:
+        layouts = self.layouts_of(tensors)
+        self._require("takes", self.model.arguments, layouts, tensors)
+        results = self.form.variant(layouts).results
+        self._require("gives", self.model.results, results, tensors)
+        run = self._serve(self.form, layouts)
+        strides = [tuple(dense_strides(x.shape, y.order)) for x, y in zip(results, self._example.results, strict=True)]
+        return lambda tensors: [*map(_with_strides, run(tensors), strides)]
+
+    def _require(self, verb: str, patterns: Layouts, found: Layouts, tensors: Sequence[torch.Tensor]) -> None:
+        ranks = [tensor.ndim for tensor in tensors] == [len(layout.shape) for layout in self.layouts]
+        if not ranks or _types([layout.at(self._sizes(tensors)) for layout in patterns]) != _types(found):
+            raise error(ShapeError, f"in this graph {self.form.name} {verb} {list(patterns)}, and not {list(found)}")
+
+    def _sizes(self, tensors: Sequence[torch.Tensor]) -> dict[Symbol, Any]:
+        pairs = zip(self.model.arguments, tensors, strict=True)
+        places = [pair for layout, tensor in pairs for pair in zip(layout.extents or (), tensor.shape, strict=False)]
+        return {extent: size for extent, size in reversed(places) if isinstance(extent, Symbol)}
+
+    def _most_general(self) -> Variant:
+        """A size that the body cannot do without, as when it gives it to NumPy, is fixed at its hint."""
+        numbers = sorted({number for axes in self.axes for number in axes if number is not None})
+        if numbers and (model := self._traced(numbers)):
+            return model
+        model, kept = self._at_hints(), list[int]()
+        for number in numbers:
+            if more := self._traced([*kept, number]):
+                model, kept = more, [*kept, number]
+        return model
+
+    def _at_hints(self) -> Variant:
+        example = self._example
+        return example if example.general is example else example.at(self.layouts)
+
+    def _traced(self, numbers: Sequence[int]) -> Variant | None:
+        example = self._example
+        hints = {
+            n: size
+            for x, axes in zip(self.layouts, self.axes, strict=True)
+            for n, size in zip(axes, x.shape, strict=True)
+        }
+        symbols: dict[int | None, Symbol] = {n: Symbol(f"N{n}", (0, max(LONGEST, hints[n])), hints[n]) for n in numbers}
+        patterns = tuple(
+            layout.with_extents([symbols.get(n, size) for n, size in zip(axes, layout.shape, strict=True)])
+            for layout, axes in zip(self.layouts, self.axes, strict=True)
+        )
+        with LOCK, contextlib.suppress(Exception):  # the body may object to a symbol in any way
+            model = Variant(
+                example.name, functools.partial(self.form.record, specialises=True), patterns, example.texts, ""
+            )
+            results = [result.at(model.sizes) for result in model.results]
+            if (model.structure, _types(results)) == (example.structure, _types(example.results)):
+                return model
+        return None
+
+
+def _types(layouts: Sequence[Layout]) -> list[Any]:
+    return [(layout.dtype, layout.shape) for layout in layouts]
+
+
+def _with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The graph was promised these."""
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
