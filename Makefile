@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu fuzz lint bench
+QUICK := tests/ir tests/language tests/autodiff tests/golden
+
+.PHONY: demo test test-quick test-gpu fuzz lint bench
 
 demo: $(VENV)/has-einkern
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/has-pycuda
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -rfEs $(TEST)
+
+test-quick: $(VENV)/has-test
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(QUICK)
 
 test-gpu: $(VENV)/has-pycuda
 	EINKERN_TEST_GPU=1 $(BIN)/python -m pytest tests/cuda

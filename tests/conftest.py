@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from einkern.ir.verifier import verify
 from einkern.language import tracing
 
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("benchmarks", "examples")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-tools", action="store_true", help="fail the tests that would skip for want of a program")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -45,3 +50,15 @@ def run(request, interpret):
     if request.param == "reference":
         return interpret
     return lambda function, *args, **kwargs: ek.op(function)(*args, **kwargs)
+
+
+@pytest.fixture
+def needs(pytestconfig):
+    """`needs(*programs)` skips a test that needs more than the README asks for, or with --strict-tools fails it."""
+
+    def check(*programs):
+        if missing := [name for name in programs if not shutil.which(name)]:
+            give_up = pytest.fail if pytestconfig.getoption("strict_tools") else pytest.skip
+            give_up(f"needs {' and '.join(missing)} on PATH, which .ci/run installs")
+
+    return check

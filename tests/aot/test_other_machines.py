@@ -1,6 +1,5 @@
 """Code that was built for another machine is run: at a lower level here, and for AArch64 under qemu-user."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -41,8 +40,8 @@ def test_the_lowest_level(project, case):
     assert_close(getattr(project.deploy(), name)(*arrays), wanted)
 
 
-def test_aarch64(project, case):
-    assert shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc"), "install what .ci/run installs"
+def test_aarch64(project, case, needs):
+    needs("qemu-aarch64", "aarch64-linux-gnu-gcc")
     _, manifest, arrays, wanted = case
     project.build(manifest, ["aarch64"])
     folder = prebuilt.Folder.open(project.kernels)
