@@ -1,7 +1,12 @@
 """einkern: a JIT compiler for neural-network ops."""
 
 import importlib as _importlib
+import os as _os
+import sys as _sys
 import typing as _typing
+
+if _sys.platform == "win32" or not hasattr(_os, "register_at_fork"):
+    raise ImportError("einkern runs on Linux and macOS; on Windows, use it in WSL 2")
 
 from einkern.errors import BoundsError as BoundsError
 from einkern.errors import DeviceError as DeviceError

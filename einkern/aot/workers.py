@@ -1,13 +1,13 @@
 """Work in other processes, since compiling holds a lock. They are forked, since a trace cannot be pickled."""
 
 import multiprocessing
-import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from einkern.errors import EinkernError
+from einkern.runtime.system import usable_cores
 
 T = TypeVar("T")
 
@@ -16,8 +16,7 @@ _inherited: list[Callable[[], Any]] = []  # in a worker
 
 def forked(tasks: Sequence[Callable[[], T]], jobs: int | None = None) -> Generator[tuple[int, Future[T]], None, None]:
     """The place and the outcome of each task, as they finish. Closing this drops the tasks that have not begun."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = max(1, min(jobs or cores, len(tasks)))
+    workers = max(1, min(jobs or usable_cores(), len(tasks)))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _inherit, (tasks,))
     try:
         places = {pool.submit(_run, place): place for place in range(len(tasks))}

@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Set
 from dataclasses import replace
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from einkern.errors import DeviceError
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.target import Target
+from einkern.runtime.system import data_cache_sizes
 
 _V2 = frozenset({"sse2", "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf"})
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
@@ -70,7 +70,7 @@ def _real_cpu() -> Target:
     if architecture_of(triple) == "aarch64":  # every such CPU has these, but LLVM lists nothing on macOS
         features = ",".join(filter(None, [features, "+fp-armv8,+neon"]))
     target = _describe("cpu", triple, llvm.get_host_cpu_name(), features)
-    sizes = {1: target.l1_bytes, 2: target.l2_bytes, 3: target.l3_bytes} | _data_cache_sizes()
+    sizes = {1: target.l1_bytes, 2: target.l2_bytes, 3: target.l3_bytes} | data_cache_sizes()
     return replace(target, l1_bytes=sizes[1], l2_bytes=sizes[2], l3_bytes=sizes[3])
 
 
@@ -96,16 +96,3 @@ def architecture_of(triple: str) -> str:
 
 def _enabled(features: str) -> Set[str]:
     return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-
-
-def _data_cache_sizes() -> dict[int, int]:
-    """Bytes by level, where Linux tells. Always of CPU 0, so that every process makes the same cache keys."""
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction" and (kilobytes := int(size.removesuffix("K"))):
-                sizes[int(level)] = kilobytes << 10
-        except (OSError, ValueError):
-            continue
-    return sizes

@@ -7,6 +7,7 @@ import os
 from einkern.errors import EinkernError
 from einkern.runtime.lock import LOCK
 from einkern.runtime.native import native
+from einkern.runtime.system import usable_cores
 
 _MOST_THREADS = 4096
 
@@ -25,7 +26,9 @@ def get_num_threads() -> int:
         return count
     if text := os.environ.get("EINKERN_NUM_THREADS", "").strip():
         return _checked(int(text) if text.isdecimal() else text, "EINKERN_NUM_THREADS")
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Launchers such as torchrun give each process its share of the cores this way. It may list nested levels.
+    share, cores = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(), usable_cores()
+    return min(int(share) or cores, cores) if share.isdecimal() else cores
 
 
 def set_num_threads(n: int) -> None:
