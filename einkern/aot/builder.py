@@ -11,7 +11,7 @@ from typing import NamedTuple
 from einkern.aot.manifest import Manifest, ManifestError
 from einkern.aot.programs import signature_of, variants_of
 from einkern.aot.workers import forked
-from einkern.errors import DeviceError, EinkernError
+from einkern.errors import DeviceError, EinkernError, NotBuiltError
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.target import Target
 from einkern.jit.compiled import machine_code
@@ -46,10 +46,12 @@ def build(
     *,
     jobs: int | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
+    check: bool = False,
 ) -> list[Built]:
     """Builds the kernels of `manifest` in the folder `out`. Given a built folder as `manifest`, it renews that.
 
     `jobs` counts processes, and `progress` hears how many programs have been compiled, and how many must be.
+    With `check` it writes nothing, and raises `NotBuiltError` if the folder lacks anything.
     """
     path, wanted = Path(manifest), [targets] if isinstance(targets, str) else list(targets)
     home = path.parent
@@ -79,6 +81,9 @@ def build(
 
     kept = {place: found.payload for place in work if (found := cache.load(place))}
     missing = {place: job for place, job in work.items() if place not in kept}
+    if check:
+        _require_complete(folder, missing.values())
+        return [Built(job.op, job.target.name, len(kept[place]), False) for place, job in work.items()]
     made = dict(zip(missing, _compile(list(missing.values()), source, jobs, progress), strict=True))
     try:
         _write(folder, source, work, made)
@@ -87,6 +92,21 @@ def build(
     prebuilt.listed_in.cache_clear()  # this process may be running from that folder
     payloads = kept | made
     return [Built(job.op, job.target.name, len(payloads[place]), place in made) for place, job in work.items()]
+
+
+def _require_complete(folder: prebuilt.Folder, missing: Iterable[_Job]) -> None:
+    try:
+        found = prebuilt.Folder.open(folder.path)
+    except EinkernError as problem:
+        raise NotBuiltError(str(problem)) from None
+    lacking: dict[str, dict[str, None]] = {}
+    for job in missing:
+        lacking.setdefault(job.op, {})[job.target.name] = None
+    lines = [f"  {op} for {', '.join(targets)}" for op, targets in lacking.items()]
+    if not lines and not set(folder.targets) <= set(found.targets):
+        lines.append("  its index, which lists other targets")
+    if lines:
+        raise NotBuiltError("\n".join([f"{folder.path} is out of date. Without --check, this would build:", *lines]))
 
 
 def _earlier_targets(path: Path) -> list[str]:

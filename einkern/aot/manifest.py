@@ -8,6 +8,7 @@ import difflib
 import re
 import tomllib
 import traceback
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ FORMAT = 1
 
 _MOST_BYTES = 16 << 20
 _TOP_KEYS = {"format": int, "targets": list, "paths": list, "op": list}
-_KINDS = {int: "a number", str: "a string", bool: "true or false", list: "an array", dict: "a table"}
+_KINDS = {int: "a whole number", str: "a string", bool: "true or false", list: "an array", dict: "a table"}
 
 
 class ManifestError(EinkernError):
@@ -40,9 +41,7 @@ class Manifest:
     @staticmethod
     def read(path: Path) -> Manifest:
         try:
-            with path.open("rb") as file:
-                content = file.read(_MOST_BYTES + 1)
-            top = _parse(content)
+            top = _parse(content := _content(path))
         except OSError as problem:
             raise ManifestError(f"{path}: {problem.strerror}") from None
         except (ValueError, RecursionError) as problem:
@@ -83,7 +82,23 @@ class Manifest:
         return ManifestError(" ".join(f"{self.path}: op {number + 1} ({name}): {cause}".split()))
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def is_manifest(path: Path) -> bool:
+    """Whether this is a manifest, if only one with mistakes in its entries, or an empty file."""
+    if not path.is_file():
+        return False
+    try:
+        top = _tables(content := _content(path))
+    except (ValueError, RecursionError):
+        return False
+    return not content.strip() or (top.keys() <= _TOP_KEYS.keys() and ("op" in top or top.get("format") == FORMAT))
+
+
+def _content(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_MOST_BYTES + 1)
+
+
+def _tables(content: bytes) -> dict[str, Any]:
     if len(content) > _MOST_BYTES:
         raise ValueError(f"a manifest may have {_MOST_BYTES >> 20} MiB at most")
     try:
@@ -91,8 +106,26 @@ def _parse(content: bytes) -> dict[str, Any]:
     except UnicodeDecodeError as problem:
         line = content.count(b"\n", 0, problem.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file in that encoding") from None
-    top = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
-    if top.get("format", FORMAT) != FORMAT:
+    text = re.sub(r"\r+\n?", "\n", text)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as problem:
+        raise ValueError(f"{problem}{_odd_character(text, str(problem))}") from None
+
+
+def _odd_character(text: str, message: str) -> str:
+    """Web pages and word processors put in spaces and quotes that look like the plain ones."""
+    place = re.search(r"line (\d+), column (\d+)", message)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii():
+        return ""
+    name = unicodedata.name(found, "character").lower()
+    return f": there is a {name} (U+{ord(found):04X}); type it again with plain spaces, quotes and letters"
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    top = _tables(content)
+    if type(top.get("format")) is int and top["format"] != FORMAT:
         raise ValueError(f"it has format {top['format']!r}, and this einkern reads format {FORMAT}")
     if isinstance(top.get("op"), dict):
         raise ValueError("an entry begins with [[op]], in double brackets")
@@ -112,4 +145,5 @@ def _check(table: Mapping[str, Any], kinds: Mapping[str, type]) -> None:
             hint = "it belongs above the first [[op]]" if key in _TOP_KEYS else hint
             raise ValueError(f"unknown key {key!r}; {hint}")
         if type(value) is not kinds[key]:
-            raise ValueError(f"`{key}` must be {_KINDS[kinds[key]]}, not {value!r}")
+            hint = "; write it without quotes" if type(value) is str and kinds[key] in (int, bool) else ""
+            raise ValueError(f"`{key}` must be {_KINDS[kinds[key]]}, not {value!r}{hint}")

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from einkern.aot.manifest import FORMAT
+from einkern.aot.commands import run_until_stopped
+from einkern.aot.manifest import FORMAT, is_manifest
 from einkern.entries import names
 from einkern.entries.calls import entry_for
 from einkern.entries.entry import Entry, toml
@@ -28,17 +28,14 @@ class Recorded(NamedTuple):
 def record(command: Sequence[str], out: str | os.PathLike[str]) -> Recorded:
     """Runs `command`, and writes to `out` a manifest of the ops that it and its children ran.
 
-    If the command fails, this raises `subprocess.CalledProcessError` and leaves `out` as it was.
+    If the command fails, this raises `subprocess.CalledProcessError` and leaves `out` as it was. Ctrl-C and SIGTERM are
+    no failure. Only a manifest is replaced, and never by an empty one.
     """
     path = Path(out)
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise EinkernError(f"cannot write a manifest to {path}")
+    _require_replaceable(path)
     with tempfile.TemporaryDirectory(prefix="einkern-record-") as folder:
         environment = os.environ | {"_EINKERN_RECORD": folder, "EINKERN_JIT": "1", "EINKERN_PREBUILT": ""}
-        try:
-            subprocess.run(command, env=environment, check=True)
-        except OSError as problem:
-            raise EinkernError(f"cannot run {command[0]}: {problem.strerror}") from None
+        run_until_stopped(command, environment)
         notes = [json.loads(file.read_bytes()) for file in Path(folder).glob("*.json")]
 
     entries = _merged([Entry(**note["entry"]) for note in notes if "entry" in note])
@@ -50,7 +47,9 @@ def record(command: Sequence[str], out: str | os.PathLike[str]) -> Recorded:
     if paths := _paths({note["root"] for note in notes if note.get("root")}, path.parent):
         head.append(f"paths = {toml(paths)}")
     head += [f"# Left out: {' '.join(problem.split())}" for problem in left_out]
-    cache.replace(path, "\n\n".join(["\n".join(head), *map(str, entries)]).encode() + b"\n")
+    _require_replaceable(path)  # the command may have written there
+    if entries or not path.exists():
+        cache.replace(path, "\n\n".join(["\n".join(head), *map(str, entries)]).encode() + b"\n")
     return Recorded(len(entries), left_out)
 
 
@@ -65,6 +64,13 @@ def note(variant: Variant, folder: str) -> None:
         found["problem"] = f"{_introduce(op) if op else variant.name}: {problem}"
     with contextlib.suppress(FileNotFoundError):  # a daemon may outlive the recording
         cache.replace(Path(folder, f"{os.urandom(16).hex()}.json"), json.dumps(found).encode())
+
+
+def _require_replaceable(path: Path) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise EinkernError(f"cannot write a manifest to {path}")
+    if path.exists() and not is_manifest(path):
+        raise EinkernError(f"{path} is not a manifest, so it is left alone; record to a new file, such as kernels.toml")
 
 
 def _introduce(op: Any) -> str:

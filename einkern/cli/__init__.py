@@ -1,5 +1,7 @@
 """The `einkern` command."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -10,15 +12,25 @@ from einkern.cli.check import check
 from einkern.cli.deploy import build, record
 from einkern.cli.info import info
 from einkern.cli.output import examples
+from einkern.language.sites import reporting_bugs
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        """A terminal's encoding may lack the letters of a path or an op."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().main(*args, **options)
+
     def invoke(self, context: click.Context) -> Any:
         """What a user can put right is reported without a traceback."""
         try:
-            return super().invoke(context)
-        except BrokenPipeError:
+            with reporting_bugs():
+                return super().invoke(context)
+        except (BrokenPipeError, einkern.InternalError):
             raise
+        except MemoryError as problem:
+            raise click.ClickException(f"out of memory. {problem}".strip()) from problem
         except (einkern.EinkernError, OSError) as problem:
             raise click.ClickException(str(problem)) from problem
 

@@ -18,6 +18,7 @@ from einkern.cli.output import TakesTargets, counted, examples, json_option, pri
         "einkern build kernels.toml --out kernels",
         "einkern build kernels.toml --out kernels --target x86-64-v3 --target sm_80",
         "einkern build kernels    # renews the folder after an upgrade",
+        "einkern build kernels --check    # fails if an op has been edited since",
     ),
 )
 @click.argument("manifest", type=click.Path(path_type=Path))
@@ -32,15 +33,18 @@ from einkern.cli.output import TakesTargets, counted, examples, json_option, pri
     " Default: the manifest's, or else every level of this architecture.",
 )
 @click.option("--jobs", "-j", type=click.IntRange(min=1), help="Processes to compile in. Default: one for each core.")
+@click.option("--check", is_flag=True, help="Write nothing, and fail if anything would be compiled.")
 @json_option
-def build(manifest: Path, out: Path | None, targets: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
+def build(
+    manifest: Path, out: Path | None, targets: tuple[str, ...], jobs: int | None, check: bool, as_json: bool
+) -> None:
     """Compile the ops in MANIFEST into a folder that can be shipped.
 
     MANIFEST is a TOML file, or a folder that this command made.
     """
     start = time.perf_counter()
     with progress_bar("Compiling") as progress, contextlib.redirect_stdout(sys.stderr):  # modules may print
-        built = aot.build(manifest, out, targets, jobs=jobs, progress=progress)
+        built = aot.build(manifest, out, targets, jobs=jobs, progress=progress, check=check)
     if as_json:
         return print_json([program._asdict() for program in built])
     groups: dict[tuple[str, str], list[aot.Built]] = {}
@@ -68,7 +72,8 @@ def build(manifest: Path, out: Path | None, targets: tuple[str, ...], jobs: int 
 def record(out: Path, command: tuple[str, ...]) -> None:
     """Run COMMAND, and write a manifest of the ops that it ran.
 
-    Its child processes count too. If it fails, so does this, and the manifest is left as it was.
+    Its child processes count too. If it fails, so does this, and the manifest is left as it was. Stop a server with
+    Ctrl-C or SIGTERM, and the manifest is written.
     """
     try:
         recorded = aot.record(command, out)
@@ -78,4 +83,5 @@ def record(out: Path, command: tuple[str, ...]) -> None:
         sys.exit(status)
     for problem in recorded.left_out:
         click.echo(f"Left out: {problem}", err=True)
-    click.echo(f"{out}: {counted(recorded.entries, 'signature')}", err=True)
+    nothing = f"recorded nothing, as {command[0]} ran no op that a manifest can name"
+    click.echo(f"{out}: {counted(recorded.entries, 'signature') if recorded.entries else nothing}", err=True)

@@ -1,12 +1,15 @@
 import json
+import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import einkern as ek
 from einkern.cli import main
 from einkern.compiler import pipeline
+from einkern.runtime import eviction
 from einkern.runtime.targets import host_target
 
 
@@ -49,3 +52,40 @@ def test_check_fails_on_wrong_code(project, monkeypatch):
     monkeypatch.setattr(pipeline, "compile_program", lambda _, target: compile_program(wrong, target))
     result = project.command("check", "flow:scale", "--arg", "f32[9]", "-t", "cpu")
     assert result.exit_code == 1 and "FAILED 1 of 1" in result.output and "flow:scale on cpu: Mismatch" in result.output
+
+
+def test_a_terminal_that_lacks_a_letter(project):
+    project.write('[[op]]\nname = "flow:scale"\nargs = ["f32[2]"]')
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252", "EINKERN_CACHE_DIR": "\u6838"}
+    for words in (
+        ["build", "kernels.toml", "--out", "\u6838", "-t", project.lowest],
+        ["cache", "ls", "\u6838"],
+        ["info"],
+    ):
+        assert rb"\u6838" in subprocess.check_output([sys.executable, "-m", "einkern", *words], env=environment)
+
+
+def test_check_says_when_memory_is_short(project):
+    result = project.command("check", "flow:scale", "--arg", "f32[1000000,1000000,100]")
+    assert result.exit_code == 1 and result.output.startswith("Error: out of memory. Unable to allocate")
+
+
+def test_an_unforeseen_exception_is_einkerns_bug(project, monkeypatch):
+    monkeypatch.setattr(eviction, "limit", divmod)
+    with pytest.raises(ek.InternalError, match="bug in einkern"):
+        project.command("info")
+
+
+def test_build_check_fails_if_anything_would_be_compiled(project):
+    project.build('[[op]]\nname = "flow:scale"\nargs = ["f32[2]"]')
+    built = project.files()
+    assert project.command("build", "kernels", "--check").exit_code == 0
+    assert "is not a folder from" in project.command("build", "kernels.toml", "--out", "new", "--check").output
+
+    with (project.folder / "flow.py").open("a") as source:
+        source.write("\n@ek.op\ndef scale(x):\n    return x - 1\n")
+    project.deploy(jit=True).scale(np.ones(2, "float32"))  # the developer's own cache has it
+    assert project.command("cache", "verify", "kernels").exit_code == 0
+    result = project.command("build", "kernels", "--check")
+    assert result.exit_code == 1 and f"flow:scale for {project.lowest}" in result.output
+    assert project.files() == built and not (project.folder / "new").exists()

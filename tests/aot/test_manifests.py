@@ -43,6 +43,21 @@ def test_a_manifest_as_people_save_it(project):
         assert [program.compiled for program in built] == [False, False]
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (SCALE.replace("name =", "name\u00a0="), r"line 2, column 5\): there is a no-break space \(U\+00A0\)"),
+        (SCALE.replace('= ["', '= [\u200b"'), "line 3.*zero width space"),
+        (SCALE.replace('"flow:scale"', "\u201cflow:scale\u201d"), "line 2.*left double quotation mark"),
+        ('format = "1"\n' + SCALE, "`format` must be a whole number, not '1'; write it without quotes"),
+        (SCALE + 'backward = "true"', "without quotes"),
+    ],
+)
+def test_a_manifest_as_people_type_it(project, text, cause):
+    with pytest.raises(aot.ManifestError, match=cause):
+        project.build(text)
+
+
 def test_what_is_written_reads_back():
     value = {"a b": ['"\\\n\x7f\u00e9\U0001f600', -0.0, float("inf"), 1e-30, True, {}], "c": {"d": -1}}
     assert repr(tomllib.loads(f"v = {toml(value)}")["v"]) == repr(value)

@@ -1,9 +1,14 @@
+import functools
+import os
 import shutil
+import signal
+import subprocess
 import sys
 import textwrap
 import tomllib
 
 import processes
+import pytest
 from processes import ROOT
 
 from einkern import aot
@@ -86,7 +91,39 @@ def test_gradients_and_what_cannot_be_named(project):
 
 
 def test_a_failed_run_leaves_the_manifest_alone(project):
-    project.write("# earlier")
+    project.write("format = 1  # earlier")
     assert record(project, "raise SystemExit(3)").exit_code == 3
     assert "cannot run ./missing" in project.command("record", "--", "./missing").output
-    assert project.manifest.read_text() == "# earlier"
+    assert project.manifest.read_text() == "format = 1  # earlier"
+
+
+@pytest.mark.parametrize("content", [b"import flow\n", b"rate = 1\n", b"# Notes\n", b"[project]\n", b"\x80\x02"])
+def test_only_a_manifest_is_replaced(project, content):
+    project.manifest.write_bytes(content)
+    result = record(project, "open('ran', 'w')")
+    assert result.exit_code == 1 and "kernels.toml is not a manifest" in result.output
+    assert project.manifest.read_bytes() == content and not (project.folder / "ran").exists()
+
+
+def test_nor_is_what_the_command_wrote(project):
+    assert record(project, "open('weights', 'w').write('0.5')", "weights").exit_code == 1
+    assert (project.folder / "weights").read_text() == "0.5"
+
+
+def test_a_run_without_ops_says_so_and_keeps_the_manifest(project):
+    project.write(earlier := '[[op]]\nname = "flow:scale"')
+    assert "recorded nothing" in record(project, "pass").output
+    assert project.manifest.read_text() == earlier
+
+
+@pytest.mark.parametrize(
+    ("number", "whom"), [(signal.SIGINT, "all"), (signal.SIGINT, "us"), (signal.SIGTERM, "us"), (signal.SIGTERM, "it")]
+)
+def test_a_server_that_is_stopped_is_recorded(project, number, whom):
+    server = "import os, time, numpy, flow; flow.scale(numpy.ones(5)); print(os.getpid(), flush=True); time.sleep(200)"
+    command = [sys.executable, "-m", "einkern", "record", "--", sys.executable, "-c", server]
+    interruptible = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores Ctrl-C
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, preexec_fn=interruptible) as ours:
+        os.kill({"it": int(ours.stdout.readline()), "us": ours.pid, "all": -ours.pid}[whom], number)
+        assert ours.wait(100) == 0
+    assert tomllib.loads(project.manifest.read_text())["op"] == [{"name": "flow:scale", "args": ["float64[5]"]}]
