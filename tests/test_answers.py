@@ -88,11 +88,13 @@ def test_a_step_that_subscripts_too_far_is_caught(call, dynamic):
         call(op, np.arange(3.0))
 
 
-def test_a_rule_in_a_scan_may_take_a_weight(call):
+@pytest.mark.parametrize("shape", [(), (1,), (2, 1)])
+def test_a_rule_in_a_scan_may_take_a_weight(call, shape):
     times = ek.op(lambda a, b: a * b)
     times.defvjp(lambda g, y, a, b: (g * b, ek.clip(g * a, 0, 2)))  # each step is clipped on its own
-    slope = ek.grad(lambda x, w: ek.scan(lambda c, r: (c + times(r, w), None), 0.0, x)[0], (0, 1))
-    assert [part.tolist() for part in call(slope, np.array([1.0, 2, 3]), np.array(2.0))] == [[2, 2, 2], 5]
+    slope = ek.grad(lambda x, w: ek.scan(lambda c, r: (c + times(r, w), None), w * 0, x)[0].sum(), (0, 1))
+    of_x, of_w = call(slope, np.multiply.outer([1.0, 2, 3], np.ones(shape)), np.full(shape, 2.0))
+    assert (of_x.shape, set(of_x.flat), of_w.shape, set(of_w.flat)) == ((3, *shape), {2}, shape, {5})
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (1, 2), (1, 1)])

@@ -5,6 +5,7 @@ the steps are independent, so all else (the gradient of a weight, say) is found 
 any loop, by ordinary reductions.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -148,6 +149,7 @@ class _Body:
         scan, time = self._scan, Axis("t", self._scan.length)
         done = self._start(time, [_record(scan, k) for k in range(len(scan.states))], (scan.length,))
 
+        @functools.cache  # a variable's input and output must stay one tensor
         def timed(tensor: Any) -> Any:
             if tensor in done:
                 return done[tensor]

@@ -1,5 +1,8 @@
 """What must hold of a random program."""
 
+import dataclasses
+import re
+
 import numpy as np
 
 import einkern as ek
@@ -16,12 +19,12 @@ def check_on_cpu(program):
     compare(program, _run_twice(op, *arguments), wanted)
 
     # Once more, into any arguments that can hold a result.
-    spare = [array for array in arguments if array.ndim]
+    spare = [array for array in arguments if np.ndim(array)]
     out = []
     for want in wanted:
         fitting = [n for n, array in enumerate(spare) if (array.shape, array.dtype) == (want.shape, want.dtype)]
         out.append(spare.pop(fitting[0]) if fitting else np.empty_like(want))
-    if len(spare) < sum(array.ndim > 0 for array in arguments):
+    if len(spare) < sum(np.ndim(array) > 0 for array in arguments):
         compare(program, op(*arguments, out=out), wanted)
 
 
@@ -41,6 +44,8 @@ def _run_twice(op, *arguments):
 
 def _guarded(array, poison, filled):
     """With the strides of `array`, so that the same code serves. A view with gaps stays where it is."""
+    if not isinstance(array, np.ndarray):
+        return array, None
     order = np.argsort([-stride for stride in array.strides], stable=True)
     if not array.size or not array.transpose(order).flags.c_contiguous:
         return array, None
@@ -52,6 +57,8 @@ def check_interpreter(program):
     """The interpreter agrees with an implementation of the notation that shares no code with einkern."""
     from fuzz import eager
 
+    if re.search(r"vjp|sign|astype\('u?int", program.source):  # where PyTorch has other rules for NaN
+        program = dataclasses.replace(program, has_nan=False)
     arrays = program.arrays(*program.lengths[:1])
     compare(program, ek.op(program.function()).reference(*arrays), eager.run(program.function(eager), arrays))
 

@@ -79,6 +79,9 @@ class Draft:
         self.length = Size(self.pick([7, 23, 70]), "N") if self.dynamic else None
         self.budget = self.pick([300, 5_000, 60_000, 400_000, 1_500_000])
         self.narrow, self.narrow_chance = self.pick(NARROW), 0.9 if self.chance(0.08) else 0.05
+        self.unit_chance = 0.4 if self.chance(0.15) else 0
+        self.is_float = self.dtype.startswith("float")
+        self.has_nan = self.is_float and self.chance(0.12)
 
     def pick(self, options):
         return options[self.choose(len(options))]
@@ -108,6 +111,28 @@ class Draft:
             self.tensors.append(tensor)
         return tensor
 
+    def number(self):
+        """An expression of a Python number that is passed at run time, between -1 and 1."""
+        kind, name = self.pick(["int", "bool", *["float"] * 2 * self.is_float]), f"x{len(self.inputs)}"
+        self.inputs.append(((), kind, "number", -1, 1))
+        return self.pick([f"(-{name})", f"abs({name})", f"({name} + 0)"])
+
+    def ruled(self, a, b):
+        """A product of two values of one shape. Its rule is not linear, so it matters to which sums it is applied."""
+        name = self.name("ruled")
+        squashed = "ek.tanh({})" if self.smooth else "ek.clip({}, -2, 2)"
+        gradients = [self.pick([f"g * {other}", squashed.format(f"g * {other}"), "g * y", "-g"]) for other in "ba"]
+        self.lines.append(f"{name} = ek.op(lambda a, b: a * b)")
+        self.lines.append(f"{name}.defvjp(lambda g, y, a, b: ({', '.join(gradients)}))")
+        self.gradient_chance = 0.8
+        return f"{name}({a}, {b})"
+
+    def slope(self, a, b):
+        """A gradient of a function of two values of one shape, for the program's own gradient to go through."""
+        inner = "ek.sin(u * {})" if self.smooth else "u * u * {}"
+        self.gradient_chance = 0.8
+        return f"ek.vjp(lambda u: [{inner.format(b)}], {a})[1]([{b}])[0]"
+
     def define(self, text, shape, bound):
         if bound > 200 or (self.smooth and bound > 4):
             options = [f"ek.tanh(({text}) / {math.sqrt(bound)})"] if self.smooth else [f"ek.clip({text}, -9, 9)"]
@@ -127,7 +152,7 @@ class Draft:
         room = self.budget // volume(extents.values())
         if extent is None:
             extent = self.pick([n for n in (LARGE if self.chance(0.55) else SMALL) if n <= room] or [1, 2])
-            extent = 0 if self.chance(0.01) else extent
+            extent = 0 if self.chance(0.01) else 1 if self.chance(self.unit_chance) else extent
             extent = self.length if self.dynamic and room >= self.length and self.chance(0.35) else extent
         name = self.name("i")
         extents[name] = extent
@@ -195,8 +220,10 @@ class Draft:
 
     def mapped(self, a, bound):
         """Now and then, a function of `a` that is no larger than `bound`, which is at least 2."""
-        if not self.chance(0.12):
+        if not self.chance(0.15):
             return a, bound
+        if self.chance(0.2):
+            return f"({a} * {self.number()})", bound
         if self.smooth:
             options = [f"ek.{name}({a})" for name in ("sin", "cos", "erf")]
             options += [f"ek.expm1({a} / 8)", f"ek.log1p({a} ** 2)", f"ek.log(2 + {a} / 4)", f"({a} ** 2 + 1) ** -0.3"]

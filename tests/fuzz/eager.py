@@ -18,7 +18,10 @@ _REDUCTIONS = "sum prod mean logsumexp argmax argmin any all"
 
 def run(function, arrays):
     torch.set_num_threads(1)
-    values = [Value(torch.tensor(np.array(x, np.float64)).to(getattr(torch, x.dtype.name))) for x in arrays]
+    values = [
+        Value(torch.tensor(np.array(x, np.float64)).to(getattr(torch, x.dtype.name))) if hasattr(x, "dtype") else x
+        for x in arrays
+    ]
     return [result.data.detach().numpy() for result in function(*values)]
 
 
@@ -186,7 +189,38 @@ def scan(step, carry, xs, reverse):
     ys = [None] * xs.shape[0]
     for t in sorted(range(xs.shape[0]), reverse=reverse):
         carry, ys[t] = step(carry, Value(xs.data[t]))
-    return carry, stack(ys, 0) if ys else xs
+    if not ys:  # each step would give something like the carry
+        like = (carry[0] if isinstance(carry, tuple) else carry).data
+        return carry, Value(like.new_empty((0, *like.shape)))
+    return carry, stack(ys, 0)
+
+
+def arange(length):
+    return Value(torch.arange(length))
+
+
+class op:
+    """A function of two values, with a rule."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def defvjp(self, rule):
+        self.rule = rule
+
+    def __call__(self, *values):
+        class Ruled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *inputs):
+                output = self.function(*map(Value, inputs)).data
+                ctx.save_for_backward(output, *inputs)
+                return output
+
+            @staticmethod
+            def backward(ctx, cotangent):
+                return tuple(x.data for x in self.rule(*map(Value, (cotangent, *ctx.saved_tensors))))
+
+        return Value(Ruled.apply(*(x.data for x in values)))
 
 
 def vmap(function, in_axis, out_axis):

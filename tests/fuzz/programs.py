@@ -15,9 +15,10 @@ class Program:
     inputs: list  # (shape, dtype, view, least, greatest)
     smooth: bool
     lengths: tuple = ()  # the values of `N` to run at, if it has one
+    has_nan: bool = False  # in one element of about every other array of floats
 
     def __repr__(self):
-        return f"{self.source}\ninputs = {self.inputs}\nlengths = {self.lengths}"
+        return f"{self.source}\ninputs = {self.inputs}\nlengths = {self.lengths}\nhas_nan = {self.has_nan}"
 
     @property
     def tolerance(self):
@@ -31,7 +32,10 @@ class Program:
 
     def arrays(self, length=None):
         rng = np.random.default_rng(0)
-        return [_array(rng, self.smooth, eval(repr(shape), {"N": length}), *rest) for shape, *rest in self.inputs]
+        return [
+            _array(rng, self.smooth, self.has_nan, eval(repr(shape), {"N": length}), *rest)
+            for shape, *rest in self.inputs
+        ]
 
     def build(self):
         """The op and its arguments."""
@@ -46,10 +50,14 @@ class Program:
         return ek.op(body), [array for array, frozen in zip(arrays, captured, strict=True) if not frozen]
 
 
-def _array(rng, smooth, shape, dtype, view, least, greatest):
+def _array(rng, smooth, has_nan, shape, dtype, view, least, greatest):
     is_real = smooth and dtype.startswith("float")
     values = rng.uniform(-1, 1, shape) if is_real else rng.integers(least, greatest + 1, shape)
     values = np.asarray(values).astype(dtype)
+    if view == "number":
+        return values.item()
+    if has_nan and "float" in dtype and values.size and rng.integers(2):
+        values.flat[rng.integers(values.size)] = np.nan
     if not shape or view in ("dense", "captured"):
         return values
     if view in ("transposed", "permuted"):

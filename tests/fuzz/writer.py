@@ -16,7 +16,7 @@ class Writer(Draft):
     def program(self):
         steps = [self.elementwise, self.view, self.rows, self.normalise, self.pool] * 2 + [self.indexed] * 6
         steps += [self.siblings] * 3 + [self.concatenate, self.scatter, self.scan, self.select, self.fan_out]
-        steps += [self.product, self.whole_tensor, self.recurrence]
+        steps += [self.product, self.whole_tensor, self.recurrence, self.derived, self.stepping, self.stepping]
         if self.dynamic:
             self.lines.append("N, n = x0.shape[0], ek.index('n')")
             self.input([self.length], "bool", 0, 1)
@@ -45,7 +45,7 @@ class Writer(Draft):
         lengths = (
             (int(self.length), self.pick([0, 1, 2]), 3 + self.choose(2 * int(self.length))) if self.dynamic else ()
         )
-        return Program(source, self.inputs, self.smooth, lengths)
+        return Program(source, self.inputs, self.smooth, lengths, self.has_nan)
 
     def differentiated(self, body, names):
         seed = "ek.tanh(y)" if self.smooth else "ek.clip(y, -2, 2) + 1"
@@ -304,6 +304,32 @@ class Writer(Draft):
         self.lines.append(f"{outcome} = {call}")
         self.define(f"{outcome}[0]", tensor.shape[1:], 3)
         self.define(f"{outcome}[1]", tensor.shape, tensor.bound + 3)
+
+    def derived(self):
+        tensor = self.recent()
+        if not self.is_float:
+            return self.elementwise()
+        other = self.input(tensor.shape).name
+        self.define(self.pick([self.ruled, self.slope])(tensor.name, other), tensor.shape, 18 * tensor.bound)
+
+    def stepping(self):
+        """A scan that subscripts by its step, and has a weight, a number, a rule or a gradient inside."""
+        tensor = self.recent()
+        if not tensor.shape or tensor.shape[0] > 70:
+            return self.elementwise()
+        length, shape = tensor.shape[0], tensor.shape[1:]
+        first, weight = self.input(shape).name, self.input(shape).name
+        row = f"{tensor.name}[{self.pick(['t', 't', f'{length} - 1 - t', 't // 2'])}]"
+        mixers = [lambda a, b: f"{a} * {b}", lambda a, _: f"{a} * {self.number()}"]
+        mixed = self.pick(mixers + [self.ruled, self.slope] * 2 * self.is_float)(
+            *self.pick([("c", weight), (row, weight), (weight, "c"), ("c", row)])
+        )
+        step = f"ek.tanh({mixed} / 4 + {row}) / 2" if self.smooth else f"ek.clip(ek.sign({mixed}) + c - {row}, -1, 1)"
+        outcome = self.name("s")
+        call = f"ek.scan(lambda c, t: ({step}, c), {first}, ek.arange({length}), reverse={self.chance(0.3)})"
+        self.lines.append(f"{outcome} = {call}")
+        self.define(f"{outcome}[1]", tensor.shape, 3)
+        self.define(f"{outcome}[0]", shape, 3)
 
     def recurrence(self):
         """A scan with two carries, whose step has several layers and reads what was computed before the loop."""
