@@ -22,6 +22,7 @@ from einkern.errors import EinkernError
 FORMAT = 1
 
 _MOST_BYTES = 16 << 20
+_QUOTED = 80  # characters of a line
 _TOP_KEYS = {"format": int, "targets": list, "paths": list, "op": list}
 _KINDS = {int: "a whole number", str: "a string", bool: "true or false", list: "an array", dict: "a table"}
 
@@ -110,15 +111,16 @@ def _tables(content: bytes) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as problem:
-        raise ValueError(f"{problem}{_odd_character(text, str(problem))}") from None
+        raise ValueError(f"{problem}{_culprit(text, str(problem))}") from None
 
 
-def _odd_character(text: str, message: str) -> str:
-    """Web pages and word processors put in spaces and quotes that look like the plain ones."""
+def _culprit(text: str, message: str) -> str:
+    """The line, or its odd character: pasted text has spaces and quotes that only look like the plain ones."""
     place = re.search(r"line (\d+), column (\d+)", message)
-    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    found = line[int(place[2]) - 1 :][:1] if place else ""
     if found.isascii():
-        return ""
+        return f": {line.strip()[:_QUOTED]}" if line.strip() else ""
     name = unicodedata.name(found, "character").lower()
     return f": there is a {name} (U+{ord(found):04X}); type it again with plain spaces, quotes and letters"
 

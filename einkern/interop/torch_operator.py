@@ -17,8 +17,8 @@ _libraries: list[Any] = []  # an operator lasts as long as its library
 
 
 def define_with_torch() -> None:
-    if torch := sys.modules.get("torch"):
-        _define(torch)
+    if sys.modules.get("torch"):
+        _define(importlib.import_module("torch"))  # waits, if another thread is half way through it
     else:
         sys.meta_path.insert(0, _Watch())
 

@@ -51,6 +51,7 @@ def test_a_manifest_as_people_save_it(project):
         (SCALE.replace('"flow:scale"', "\u201cflow:scale\u201d"), "line 2.*left double quotation mark"),
         ('format = "1"\n' + SCALE, "`format` must be a whole number, not '1'; write it without quotes"),
         (SCALE + 'backward = "true"', "without quotes"),
+        (f"```toml\n{SCALE}```", "line 1.*```toml"),
     ],
 )
 def test_a_manifest_as_people_type_it(project, text, cause):

@@ -127,3 +127,18 @@ def test_a_server_that_is_stopped_is_recorded(project, number, whom):
         os.kill({"it": int(ours.stdout.readline()), "us": ours.pid, "all": -ours.pid}[whom], number)
         assert ours.wait(100) == 0
     assert tomllib.loads(project.manifest.read_text())["op"] == [{"name": "flow:scale", "args": ["float64[5]"]}]
+
+
+def test_a_graph_with_symbolic_sizes_is_recorded_and_runs_from_the_folder(project):
+    script = """
+    import torch, flow
+    step = torch.compile(lambda x: flow.moments(x.sin()), dynamic=True, fullgraph=True, backend="aot_eager")
+    for rows in (3, 5):
+        x = torch.randn(rows, 4, requires_grad=True)
+        ours, theirs = (torch.autograd.grad(sum(map(torch.sum, y)), x) for y in (step(x), flow.moments(x.sin())))
+        torch.testing.assert_close(ours, theirs)
+    """
+    assert record(project, script).output == "kernels.toml: 2 signatures\n"
+    aot.build(project.manifest, project.kernels, project.lowest)
+    shutil.rmtree(project.cache)
+    processes.run("import run", EINKERN_PREBUILT=project.kernels, EINKERN_JIT=0)

@@ -2,6 +2,7 @@
 
 import gc
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import processes
@@ -140,6 +141,18 @@ def test_another_release_runs_the_op_of_that_name_with_a_warning(monkeypatch):
     monkeypatch.setattr(cache, "release", lambda: "99.0")
     with pytest.warns(RuntimeWarning, match="traces differ between releases"):
         assert graph(torch.ones(1)).item() == 2
+
+
+@pytest.mark.filterwarnings("ignore:another release")
+@pytest.mark.parametrize("stored", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.stem)
+def test_the_handle_in_a_graph_from_any_release_runs(stored):
+    (y,) = torch.ops.einkern.run(stored.read_text(), [torch.zeros(4, 2)])
+    assert y.tolist() == [[0.25, 0.25]] * 4
+
+
+def test_a_handle_from_the_first_release_is_refused():
+    with pytest.raises(ek.EinkernError, match="make the graph again"):
+        torch.ops.einkern.run("softmax#0 -> [float32[2,2]]", [torch.zeros(2, 2)])
 
 
 def test_a_traced_graph_refuses_other_shapes():

@@ -93,6 +93,14 @@ def test_a_check_still_raises():
         compiled(torch.arange(3.0), torch.tensor([3]))
 
 
+@pytest.mark.parametrize(("fullgraph", "kind"), [(False, ek.ShapeError), (True, torch._dynamo.exc.Unsupported)])
+def test_a_mistake_is_named(fullgraph, kind):
+    product = ek.op(lambda x, y: x @ y)
+    compiled = torch.compile(lambda x, y: product(x, y) + 1, fullgraph=fullgraph, backend="aot_eager")
+    with pytest.warns(RuntimeWarning, match=r"(?s)\(2, 5\).*test_torch_compile\.py"), pytest.raises(kind):
+        compiled(torch.ones(2, 5), torch.ones(6, 4))
+
+
 def test_numpy_arguments_run_outside_the_graph():
     double = ek.op(lambda x: 2 * x)
     assert torch.compile(lambda x: double(x) + 1, backend="eager")(np.ones(2)).tolist() == [3, 3]

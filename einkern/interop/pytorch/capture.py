@@ -3,12 +3,14 @@
 That call then meets fake tensors, and leaves `einkern::run` in the forward and backward graphs.
 """
 
+import warnings
 from types import FunctionType, NoneType
 from typing import Any
 
 import numpy as np
 import torch
 
+from einkern.errors import EinkernError
 from einkern.interop.pytorch.autograd import SYMBOLIC_NUMBERS
 from einkern.interop.releases import private_parts_of, release_of
 from einkern.jit.op import LIVE_OPS, Op
@@ -75,6 +77,7 @@ def _keep(name: str, part: Any) -> None:
     _kept[name] = part
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call(call: Any) -> Any:
     op, args, kwargs = map_leaves(lambda leaf: _kept.get(leaf, leaf) if isinstance(leaf, str) else leaf, call)
     out = kwargs.pop("out", None)
@@ -86,7 +89,12 @@ def _call(call: Any) -> Any:
 
 @nonstrict_trace
 def _call_in_graph(call: Any) -> Any:
-    return _call(call)
+    try:
+        return _call(call)
+    except EinkernError as mistake:
+        if torch.compiler.is_compiling():  # Dynamo drops it and breaks the graph, or under `fullgraph` blames a type
+            warnings.warn(f"an op cannot go into the graph: {mistake}", RuntimeWarning, stacklevel=1)
+        raise
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
