@@ -31,7 +31,7 @@ from einkern.transforms import value_and_grad as value_and_grad
 from einkern.transforms import vjp as vjp
 from einkern.transforms import vmap as vmap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _torch_operator.define_with_torch()
 
