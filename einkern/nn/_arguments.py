@@ -1,7 +1,10 @@
 """Checks of the arguments that the ops share. Every error quotes the caller's line."""
 
+import functools
+import inspect
+import numbers
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import einkern as ek
@@ -18,6 +21,28 @@ _INSTEAD = {
     "reduce": "use `reduction`",
     "size_average": "use `reduction`",
 }
+
+
+def layer(static: Collection[str] = ()) -> Callable[[Callable[..., Any]], ek.Op]:
+    """`ek.op`, for a body that can count on its `Value` parameters being values. Any op may be given None or a list."""
+
+    def decorate(body: Callable[..., Any]) -> ek.Op:
+        signature = inspect.signature(body)
+
+        @functools.wraps(body)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            for name, given in bound.arguments.items():
+                kind = signature.parameters[name].annotation
+                if kind is Value and given is None:
+                    raise error(TraceError, f"`{name}` must be an array, not None")
+                if kind in (Value, Value | None) and isinstance(given, list | tuple | dict):
+                    bound.arguments[name] = ek.asarray(given)
+            return body(*bound.args, **bound.kwargs)
+
+        return ek.op(checked, static=static)
+
+    return decorate
 
 
 def require(condition: object, message: str) -> None:
@@ -73,7 +98,7 @@ def probability(name: str, given: Number) -> bool:
     """Whether it may be above 0. An op that calls this one can pass a run-time scalar, which goes unchecked."""
     if isinstance(given, Value):
         return True
-    require(0 <= given <= 1, f"`{name}` must be between 0 and 1, not {given}")
+    require(isinstance(given, numbers.Real) and 0 <= given <= 1, f"`{name}` must be between 0 and 1, not {given!r}")
     return given > 0
 
 

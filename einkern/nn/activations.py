@@ -5,43 +5,43 @@ from typing import Any
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, integer, is_empty, one_of, refuse, require_float
+from einkern.nn._arguments import Number, integer, is_empty, layer, one_of, refuse, require_float
 
 
-@ek.op
+@layer()
 def sigmoid(input: Value) -> Value:
     """`1 / (1 + exp(-input))`."""
     return ek.sigmoid(input)
 
 
-@ek.op
+@layer()
 def tanh(input: Value) -> Value:
     """The hyperbolic tangent."""
     return ek.tanh(input)
 
 
-@ek.op(static=("inplace",))
+@layer(static=("inplace",))
 def relu(input: Value, inplace: bool = False) -> Value:
     """`max(input, 0)`, with gradient 0 at 0."""
     refuse(inplace=inplace)
     return ek.where(input <= 0, 0, input)
 
 
-@ek.op(static=("inplace",))
+@layer(static=("inplace",))
 def leaky_relu(input: Value, negative_slope: Number = 0.01, inplace: bool = False) -> Value:
     """`input` where it is positive, and `negative_slope * input` elsewhere."""
     refuse(inplace=inplace)
     return ek.where(input > 0, input, negative_slope * input)
 
 
-@ek.op(static=("inplace",))
+@layer(static=("inplace",))
 def elu(input: Value, alpha: Number = 1.0, inplace: bool = False) -> Value:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
     refuse(inplace=inplace)
     return ek.where(input <= 0, alpha * ek.expm1(input), input)
 
 
-@ek.op(static=("approximate",))
+@layer(static=("approximate",))
 def gelu(input: Value, approximate: str = "none") -> Value:
     """`input` times the standard normal distribution function of it."""
     one_of("approximate", approximate, ("none", "tanh"))
@@ -50,20 +50,20 @@ def gelu(input: Value, approximate: str = "none") -> Value:
     return 0.5 * input * (1 + ek.erf(input * math.sqrt(0.5)))
 
 
-@ek.op(static=("inplace",))
+@layer(static=("inplace",))
 def silu(input: Value, inplace: bool = False) -> Value:
     """`input * sigmoid(input)`."""
     refuse(inplace=inplace)
     return input * ek.sigmoid(input)
 
 
-@ek.op
+@layer()
 def softplus(input: Value, beta: Number = 1, threshold: Number = 20) -> Value:
     """`log(1 + exp(beta * input)) / beta`, or `input` itself where `beta * input` is above `threshold`."""
     return ek.where(beta * input > threshold, input, ek.log1p(ek.exp(beta * input)) / beta)
 
 
-@ek.op(static=("dim", "_stacklevel", "dtype"))
+@layer(static=("dim", "_stacklevel", "dtype"))
 def softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
     shifted, axis = _below_peak(input, dim, dtype)
@@ -71,7 +71,7 @@ def softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: A
     return weights / ek.sum(weights, axis, keepdims=True)
 
 
-@ek.op(static=("dim", "_stacklevel", "dtype"))
+@layer(static=("dim", "_stacklevel", "dtype"))
 def log_softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     shifted, axis = _below_peak(input, dim, dtype)

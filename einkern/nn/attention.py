@@ -4,12 +4,12 @@ import math
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, like, probability, require, require_float
+from einkern.nn._arguments import Number, layer, like, probability, require, require_float
 from einkern.nn.activations import peak
 from einkern.nn.layers import dropout
 
 
-@ek.op(static=("dropout_p", "is_causal", "enable_gqa"))
+@layer(static=("dropout_p", "is_causal", "enable_gqa"))
 def scaled_dot_product_attention(
     query: Value,
     key: Value,

@@ -8,6 +8,7 @@ from einkern.nn._arguments import (
     Ints,
     integer,
     integers,
+    layer,
     leading_indices,
     one_of,
     per_channel,
@@ -44,7 +45,7 @@ def _convolution(rank: int) -> ek.Op:
         return _biased(_correlate(input, weight, slides, counts, groups), bias, rank)
 
     conv.__name__ = conv.__qualname__ = f"conv{rank}d"
-    return ek.op(conv, static=("stride", "padding", "dilation", "groups"))
+    return layer(static=("stride", "padding", "dilation", "groups"))(conv)
 
 
 def _transposed_convolution(rank: int) -> ek.Op:
@@ -69,7 +70,7 @@ def _transposed_convolution(rank: int) -> ek.Op:
         return _biased(pullback(input if input.dtype == dtype else input.astype(dtype))[0], bias, rank)
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"
-    return ek.op(conv_transpose, static=("stride", "padding", "output_padding", "groups", "dilation"))
+    return layer(static=("stride", "padding", "output_padding", "groups", "dilation"))(conv_transpose)
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))

@@ -2,10 +2,10 @@
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, integer, like, probability, refuse, require, require_float
+from einkern.nn._arguments import Number, integer, layer, like, probability, refuse, require, require_float
 
 
-@ek.op
+@layer()
 def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
     """`input @ weight.T + bias`."""
     require(
@@ -16,7 +16,7 @@ def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
     return output if bias is None else output + ek.broadcast_to(bias, output.shape)
 
 
-@ek.op(static=("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"))
+@layer(static=("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"))
 def embedding(
     input: Value,
     weight: Value,
@@ -38,7 +38,7 @@ def embedding(
     return ek.where(input[..., None] == padding_idx % count, ek.stop_gradient(rows), rows)
 
 
-@ek.op(static=("p", "training", "inplace"))
+@layer(static=("p", "training", "inplace"))
 def dropout(
     input: Value, p: Number = 0.5, training: bool = True, inplace: bool = False, seed: Value | None = None
 ) -> Value:

@@ -5,6 +5,7 @@ from einkern import Value
 from einkern.nn._arguments import (
     Number,
     is_float,
+    layer,
     like,
     one_of,
     probability,
@@ -16,7 +17,7 @@ from einkern.nn._arguments import (
 from einkern.nn.activations import log_softmax
 
 
-@ek.op(static=("size_average", "reduce", "reduction"))
+@layer(static=("size_average", "reduce", "reduction"))
 def mse_loss(
     input: Value,
     target: Value,
@@ -32,7 +33,7 @@ def mse_loss(
     return _reduced(losses if weight is None else losses * weight, reduction, weight)
 
 
-@ek.op(static=("size_average", "ignore_index", "reduce", "reduction"))
+@layer(static=("size_average", "ignore_index", "reduce", "reduction"))
 def nll_loss(
     input: Value,
     target: Value,
@@ -48,7 +49,7 @@ def nll_loss(
     return like(input, _reduced(losses, reduction, shares))
 
 
-@ek.op(static=("size_average", "ignore_index", "reduce", "reduction", "label_smoothing"))
+@layer(static=("size_average", "ignore_index", "reduce", "reduction", "label_smoothing"))
 def cross_entropy(
     input: Value,
     target: Value,

@@ -11,6 +11,7 @@ from einkern.nn._arguments import (
     Number,
     as_tuple,
     integer,
+    layer,
     like,
     per_channel,
     require,
@@ -19,7 +20,7 @@ from einkern.nn._arguments import (
 )
 
 
-@ek.op(static=("normalized_shape",))
+@layer(static=("normalized_shape",))
 def layer_norm(
     input: Value, normalized_shape: Ints, weight: Value | None = None, bias: Value | None = None, eps: Number = 1e-5
 ) -> Value:
@@ -28,7 +29,7 @@ def layer_norm(
     return like(input, _affine(_standardised(input, axes, eps)[0], weight, bias))
 
 
-@ek.op(static=("normalized_shape",))
+@layer(static=("normalized_shape",))
 def rms_norm(input: Value, normalized_shape: Ints, weight: Value | None = None, eps: Number | None = None) -> Value:
     """Divides by the root mean square of the trailing axes. `eps` defaults to that of the type computed in."""
     axes = _trailing_axes(input, normalized_shape, weight, None)
@@ -37,7 +38,7 @@ def rms_norm(input: Value, normalized_shape: Ints, weight: Value | None = None, 
     return like(input, _affine(input * ek.rsqrt(ek.mean(input * input, axes, keepdims=True) + eps), weight, None))
 
 
-@ek.op(static=("num_groups",))
+@layer(static=("num_groups",))
 def group_norm(
     input: Value, num_groups: int, weight: Value | None = None, bias: Value | None = None, eps: Number = 1e-5
 ) -> Value:
@@ -53,7 +54,7 @@ def group_norm(
     return like(input, _affine(standard.reshape(input.shape), weight, bias))
 
 
-@ek.op(static=("training",))
+@layer(static=("training",))
 def batch_norm(
     input: Value,
     running_mean: Value | None,
@@ -80,7 +81,7 @@ def batch_norm(
     return like(input, _affine(input - mean, _affine(ek.rsqrt(ek.asarray(var) + eps), weight, None), bias))
 
 
-@ek.op
+@layer()
 def batch_norm_train(
     x: Value, weight: Value | None, bias: Value | None, eps: Number = 1e-5
 ) -> tuple[Value, Value, Value]:
@@ -95,7 +96,7 @@ def batch_norm_train(
     return like(x, _affine(standard, weight, bias)), mean.squeeze(axes), var.squeeze(axes)
 
 
-@ek.op(static=("size", "beta"))
+@layer(static=("size", "beta"))
 def local_response_norm(input: Value, size: int, alpha: Number = 1e-4, beta: float = 0.75, k: Number = 1.0) -> Value:
     """Divides `input` [N, C, ...] by `(k + alpha * the mean square of size neighbouring channels) ** beta`."""
     require_float(input=input)

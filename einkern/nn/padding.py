@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, as_tuple, integer, one_of, require, require_of_sizes
+from einkern.nn._arguments import Number, as_tuple, integer, layer, one_of, require, require_of_sizes
 
 
-@ek.op(static=("pad", "mode"))
+@layer(static=("pad", "mode"))
 def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: Number | None = None) -> Value:
     """Widens the trailing axes by `pad`: (before, after) for the last, then for the one before it.
 

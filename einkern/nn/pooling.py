@@ -13,6 +13,7 @@ from einkern.nn._arguments import (
     integer,
     integers,
     is_float,
+    layer,
     leading_indices,
     require,
     require_float,
@@ -44,7 +45,7 @@ def _max_pool(rank: int) -> ek.Op:
         return output
 
     max_pool.__name__ = max_pool.__qualname__ = f"max_pool{rank}d"
-    return ek.op(max_pool, static=("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"))
+    return layer(static=("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"))(max_pool)
 
 
 def _avg_pool(rank: int) -> ek.Op:
@@ -68,9 +69,8 @@ def _avg_pool(rank: int) -> ek.Op:
         return ek.tensor((*outer, *places), total / (divisor_override or count))
 
     avg_pool.__name__ = avg_pool.__qualname__ = f"avg_pool{rank}d"
-    return ek.op(
-        avg_pool, static=("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
-    )
+    static = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"
+    return layer(static)(avg_pool)
 
 
 def _adaptive_avg_pool(rank: int) -> ek.Op:
@@ -86,7 +86,7 @@ def _adaptive_avg_pool(rank: int) -> ek.Op:
         return input
 
     adaptive_avg_pool.__name__ = adaptive_avg_pool.__qualname__ = f"adaptive_avg_pool{rank}d"
-    return ek.op(adaptive_avg_pool, static=("output_size",))
+    return layer(static=("output_size",))(adaptive_avg_pool)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
@@ -94,7 +94,7 @@ _avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
 
 
-@ek.op(static=("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad"))
+@layer(static=("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad"))
 def avg_pool1d(
     input: Value,
     kernel_size: Ints,

@@ -16,6 +16,7 @@ from einkern.nn._arguments import (
     integer,
     integers,
     is_empty,
+    layer,
     one_of,
     refuse,
     require,
@@ -36,7 +37,7 @@ class _Resize(NamedTuple):
     factor: float | None  # where it is given, it sets the spacing in place of new / old
 
 
-@ek.op(static=("shape",))
+@layer(static=("shape",))
 def upscale(x: Value, shape: Ints) -> Value:
     """Resizes every axis to `shape`, larger or smaller: output `i` is element `i * size_in // size_out`."""
     counts = [integer("shape", count, 0) for count in as_tuple(shape)]
@@ -47,7 +48,7 @@ def upscale(x: Value, shape: Ints) -> Value:
     return ek.tensor(places, x[tuple(sources)])
 
 
-@ek.op(static=("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias"))
+@layer(static=("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias"))
 def interpolate(
     input: Value,
     size: Ints | None = None,

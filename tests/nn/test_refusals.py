@@ -16,6 +16,9 @@ def ones(*shape):
 X, W, ROWS, LABELS = ones(2, 4, 5, 5), ones(6, 4, 3, 3), ones(3, 5), np.array([0, 4, 2])
 
 REFUSALS = [
+    (lambda: nn.relu(None), TraceError, "`input` must be an array, not None"),
+    (lambda: nn.conv2d(X, None), TraceError, "`weight` must be an array, not None"),
+    (lambda: nn.dropout(X, None), ShapeError, "`p` must be between 0 and 1, not None"),
     (lambda: nn.relu(X, inplace=True), TraceError, "`inplace` is not supported"),
     (lambda: nn.gelu(X, "fast"), ShapeError, "`approximate` must be one of 'none', 'tanh', not 'fast'"),
     (lambda: nn.softmax(X, 4), ShapeError, "no axis 4"),
