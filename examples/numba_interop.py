@@ -33,14 +33,15 @@ def by_eccentricity(mean: float, eccentricity: float) -> float:
 anomaly = ek.scalar(solve, derivative=(None, by_eccentricity))
 
 
-@ek.op
+# Without default_dtype, a float that meets no array of floats would become a float32.
+@ek.op(default_dtype="float64")
 def positions(eccentricity: Any, times: Any) -> Any:
     """Along the major axis, for each orbit and time."""
     orbit, t = ek.indices("orbit t")
     return ek.tensor((orbit, t), ek.cos(anomaly(times[t], eccentricity[orbit])) - eccentricity[orbit])
 
 
-@ek.op
+@ek.op(default_dtype="float64")
 def descend(eccentricity: Any, times: Any, observed: Any, rate: Any) -> Any:
     slope = ek.grad(lambda e: ek.sum(ek.mean((positions(e, times) - observed) ** 2, axis=1)))(eccentricity)
     return ek.clip(eccentricity - rate * slope, 0, 0.95), ek.max(abs(slope))
