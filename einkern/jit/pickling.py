@@ -56,11 +56,11 @@ class Decorated:
     def _is_being_imported(self) -> bool:
         """Whether the top level of its module is running, and its function was written there."""
         code = getattr(inspect.unwrap(self.__wrapped__), "__code__", None)
-        running = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
         is_nested = code is not None and code.co_flags & inspect.CO_NESTED
         is_ours = str(self.__module__).startswith("einkern.")  # whose factories hold nothing that varies
         return (is_ours or not is_nested) and any(
-            frame.f_globals.get("__name__") == self.__module__ for frame in running
+            frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == self.__module__
+            for frame, _ in traceback.walk_stack(sys._getframe(1))
         )
 
 
