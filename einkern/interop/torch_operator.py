@@ -17,10 +17,12 @@ _libraries: list[Any] = []  # an operator lasts as long as its library
 
 
 def define_with_torch() -> None:
-    if sys.modules.get("torch"):
-        _define(importlib.import_module("torch"))  # waits, if another thread is half way through it
-    else:
-        sys.meta_path.insert(0, _Watch())
+    if not sys.modules.get("torch"):
+        return sys.meta_path.insert(0, _Watch())
+    torch = importlib.import_module("torch")  # waits, if another thread is half way through it
+    # If PyTorch's own import led here, the first tensor that an op is given defines the operator.
+    if not getattr(torch.__spec__, "_initializing", False):
+        _define(torch)
 
 
 def _define(torch: ModuleType) -> None:

@@ -101,19 +101,25 @@ def reversal(gain):
 
 
 def orphan(op):
-    """A graph that has outlived its op."""
+    """A graph that must look for its op, as a loaded one does."""
     graph = torch.jit.trace(lambda x: op(x), torch.ones(1), check_trace=False)
     op.retrace()
     return graph
 
 
 def test_captured_arrays_and_rules_tell_ops_of_one_name_apart():
+    others = [scaling(np.float32([n])) for n in (1, 3)] + [reversal(n) for n in (4, 6)]
     graphs = [orphan(op) for op in (scaling(np.float32([2])), reversal(5))]
-    gc.collect()
-    others = [scaling(np.float32([n])) for n in (1, 2, 3)] + [reversal(n) for n in (4, 5, 6)]
     x = torch.ones(1, requires_grad=True)
     assert [torch.autograd.grad(graph(x), x)[0].item() for graph in graphs] == [2, -5]
-    assert len(others) == 6
+    assert len(others) == 4
+
+
+def test_a_graph_outlives_the_module_that_it_came_from():
+    exported = torch.export.export(Net(ek.op(lambda x: x * 3)), (torch.ones(1),)).module()
+    traced = torch.jit.trace(Net(ek.op(lambda x: x * 4)), torch.ones(1))
+    gc.collect()
+    assert [graph(torch.ones(1)).item() for graph in (exported, traced)] == [3, 4]
 
 
 def test_a_graph_does_not_follow_a_retrace_to_other_weights():

@@ -32,6 +32,9 @@ from einkern.runtime.native import native
 Run: TypeAlias = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 Serve: TypeAlias = Callable[[Form, Layouts], Run]
 
+# Such a graph may outlive the module that it came from, and holds only a string, so nothing tells when it has gone.
+_IN_SAVED_GRAPHS: list["Node"] = []
+
 
 def plainly(form: Form, layouts: Layouts) -> Run:
     found: Runner = form.derived(runner, layouts)
@@ -67,6 +70,7 @@ class Node:
 
     @functools.cached_property
     def lasting_handle(self) -> str:
+        _IN_SAVED_GRAPHS.append(self)
         return handle_for(self, self.content | saving.address_of(self.form.request(self.layouts), self.axes))
 
     @functools.cached_property
