@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from contest import JAX, NUMBA, ONNX, OTHERS, OURS, Outcome
-from timing import median_ratio
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 860, 190, 70, 78, 19
 SLOWEST = 1 / 8  # a peer slower than this is drawn hollow, at the edge
@@ -24,7 +23,7 @@ def mark(x: float, y: float, contender: str, hollow: bool = False) -> str:
 
 def speeds(outcome: Outcome) -> dict[str, float]:
     names = [name for name in (OURS, *OTHERS) if name in outcome.rounds]
-    return {name: median_ratio(outcome.rounds[outcome.rival], outcome.rounds[name]) for name in names}
+    return {name: outcome.seconds(outcome.rival) / outcome.seconds(name) for name in names}
 
 
 def draw(outcomes: Sequence[Outcome]) -> str:

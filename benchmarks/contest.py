@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from timing import Rounds, median_ratio, take_turns, watch_other_processes
+from timing import Rounds, take_turns_undisturbed
 
 TOLERANCE = 1e-4  # of ||result - reference|| / ||reference||
 
@@ -47,7 +47,6 @@ class Outcome:
     bytes_written: int
     dropped: dict[str, str]  # why each of these peers was not timed
     rounds: Rounds = field(default_factory=dict)
-    disturbance: float = 0.0  # cores that other processes kept busy during the rounds
     floor: float = 0.0  # the seconds that the machine's limits allow
     bound: str = ""  # which limit that is
 
@@ -55,7 +54,7 @@ class Outcome:
         return statistics.median(self.rounds[contender])
 
     def lead_over(self, peer: str) -> float:
-        return median_ratio(self.rounds[peer], self.rounds[OURS])
+        return self.seconds(peer) / self.seconds(OURS)
 
     @property
     def rival(self) -> str:
@@ -104,9 +103,7 @@ def check(race: Race) -> tuple[Outcome, dict[str, Call]]:
 
 def run(race: Race) -> Outcome:
     outcome, calls = check(race)
-    disturbance = watch_other_processes()
-    outcome.rounds = take_turns(calls)
-    outcome.disturbance = disturbance()
+    outcome.rounds = take_turns_undisturbed(calls)
     return outcome
 
 

@@ -143,11 +143,11 @@ def main() -> int:
     record = runner.run_all(names, lambda name: entries.workload_race(workloads[name], peers))
     parts = [
         report.results(record.outcomes),
-        report.summary(record.outcomes, HELD_OUT_SHARE),
+        report.summary(record.outcomes),
         report.losses(record.outcomes, record.failures),
         report.setting("torch"),
     ]
-    print("", *parts, sep="\n\n")
+    print("", *parts, report.misses(record.outcomes, HELD_OUT_SHARE), sep="\n\n")
     if record.outcomes and not (options.names or options.no_compile):
         report.publish({"held-out": "\n\n".join(parts)})
     return record.status

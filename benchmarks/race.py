@@ -38,7 +38,7 @@ def main() -> int:
         "summary": report.summary(record.outcomes),
         "losses": report.losses(record.outcomes, record.failures),
     }
-    print("", *sections.values(), sep="\n\n")
+    print("", *sections.values(), report.misses(record.outcomes), sep="\n\n")
     if record.outcomes and not (options.names or options.no_compile or options.only_pytorch):
         sections["setting"] = f"{report.setting('torch', 'jax', 'onnxruntime', 'numba')}\n{machine.limits()}"
         sections["chart"] = "![The speed of einkern and of each other peer, relative to PyTorch](performance.svg)"

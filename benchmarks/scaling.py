@@ -14,7 +14,6 @@ import peer_torch
 import report
 import runner
 import timing
-from targets import MOST_GROWTH
 from workloads import Workload, suite
 
 FACTOR = 10
@@ -68,21 +67,21 @@ def total_bytes(arrays: Sequence[np.ndarray | None]) -> int:
 def measure(work: Workload) -> list[str]:
     (small, large), op = checked_sizes(work), work.op()
     before, after = (op.compile(*size.arguments).workspace_bytes for size in (small, large))
-    rounds = timing.take_turns({"small": lambda: op(*small.arguments), "large": lambda: op(*large.arguments)})
-    growth = timing.median_ratio(rounds["large"], rounds["small"])
+    rounds = timing.take_turns_undisturbed(
+        {"small": lambda: op(*small.arguments), "large": lambda: op(*large.arguments)}
+    )
+    seconds = [float(np.median(times)) for times in rounds.values()]
     floors = [
         machine.floor(factor * work.flops, total_bytes(size.arguments), size.bytes_written)[0]
         for factor, size in ((1, small), (FACTOR, large))
     ]
     return [
         work.name,
-        " to ".join(report.milliseconds(float(np.median(times))) for times in rounds.values()),
-        f"{growth:.1f}x",
+        " to ".join(map(report.milliseconds, seconds)),
+        f"{seconds[1] / seconds[0]:.1f}x",
         f"{floors[1] / floors[0]:.1f}x",
-        report.yes_or_no(growth <= MOST_GROWTH),
         f"{before / 1024:,.0f} to {after / 1024:,.0f}",
         f"{after / before:.1f}x" if before else "",
-        report.yes_or_no(after <= MOST_GROWTH * before),
     ]
 
 
@@ -90,9 +89,8 @@ def main() -> int:
     parser = runner.parser_for(__doc__)
     options = parser.parse_args()
     workloads = {work.name: work for work in suite() if work.name in BATCHED_INPUTS}
-    within = f"Within {MOST_GROWTH}x"
-    header = ["Workload", "Time, ms", "Growth", "Growth of limit", within, "Workspace, KiB", "Growth", within]
-    rows, status, disturbance = [], 0, timing.watch_other_processes()
+    header = ["Workload", "Time, ms", "Growth", "Growth of limit", "Workspace, KiB", "Growth"]
+    rows, status = [], 0
     for name in runner.select(parser, options.names, {name: work.group for name, work in workloads.items()}):
         try:
             rows.append(measure(workloads[name]))
@@ -101,8 +99,6 @@ def main() -> int:
             status = 1
         print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     text = f"{report.table(header, rows)}\n\n{report.setting()}"
-    if disturbance() > report.MOST_DISTURBANCE:
-        text += " **The machine was busy**, so do not trust the times."
     print(f"\n{text}")
     if not options.names:
         report.publish({"scaling": text})

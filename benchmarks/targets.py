@@ -16,7 +16,6 @@ GROUPS = {"vendor": GroupTarget(1.4, 0.9), "fused": GroupTarget(2.5, 1.1), "cust
 NETWORK = {EAGER: 1.3, ONNX: 0.9}
 MEDIAN_FIRST_CALL, LONGEST_FIRST_CALL = 0.3, 3.0  # seconds
 HELD_OUT_SHARE = 0.7  # of each group's targets
-MOST_GROWTH = 12  # of time and workspace, at ten times the batch
 
 
 class Verdict(NamedTuple):

@@ -13,11 +13,17 @@ from unittest import mock
 # glibc returns large blocks to the system, which would charge every contender page faults on every call.
 # One arena makes that hold too for a peer that allocates on threads of its own.
 WARM_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_ARENA_MAX": "1"}
-ROUNDS, BURST_SECONDS = 7, 0.05
+ROUNDS, BURST_SECONDS = 11, 0.05
 LONG_CALL_SECONDS = 0.25  # a call this long gains nothing from one before it
 PAUSE_SECONDS, MOST_PAUSES = 0.02, 250
 
+MOST_DISTURBANCE, MOST_ATTEMPTS = 0.15, 6  # cores that other processes may keep busy
+
 Rounds = dict[str, list[float]]  # each contender's seconds in each round
+
+
+class BusyMachineError(Exception):
+    """Other processes spoiled every attempt."""
 
 
 def restart_with_warm_heap() -> None:
@@ -74,6 +80,16 @@ def burst(call: Callable[[], object]) -> float:
 def take_turns(calls: Mapping[str, Callable[[], object]], rounds: int = ROUNDS) -> Rounds:
     turns = [{name: burst(call) for name, call in calls.items()} for _ in range(rounds)]
     return {name: [turn[name] for turn in turns] for name in calls}
+
+
+def take_turns_undisturbed(calls: Mapping[str, Callable[[], object]]) -> Rounds:
+    """The first attempt that had the machine to itself. The times have no say in which that is."""
+    for _ in range(MOST_ATTEMPTS):
+        disturbance = watch_other_processes()
+        rounds = take_turns(calls)
+        if disturbance() <= MOST_DISTURBANCE:
+            return rounds
+    raise BusyMachineError(f"other processes were running in each of {MOST_ATTEMPTS} attempts")
 
 
 def median_ratio(numerators: list[float], denominators: list[float]) -> float:

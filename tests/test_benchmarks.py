@@ -1,5 +1,6 @@
 """The benchmarks' machinery, on small shapes and made-up times. Nothing here is timed."""
 
+import itertools
 import re
 import shutil
 from dataclasses import replace
@@ -16,6 +17,7 @@ import runner
 import scaling
 import sweep
 import targets
+import timing
 import workloads
 from contest import CHANNELS_LAST, EAGER, JAX, NUMBA, ONNX, OURS, Contender, Outcome, WrongResultError
 from torch.utils.flop_counter import FlopCounterMode
@@ -98,12 +100,34 @@ def test_verdicts():
     ]
 
 
-def test_losses_name_every_faster_peer_and_a_busy_machine():
-    assert report.losses([replace(OUTCOMES[0], disturbance=1), *OUTCOMES[1:]], {}).splitlines() == [
+def test_losses_name_every_faster_peer():
+    assert report.losses(OUTCOMES, {}).splitlines() == [
         "- slow: einkern has 0.50 of the speed of eager.",
         "- net: einkern has 0.80 of the speed of ONNX Runtime.",
-        "- **The machine was busy**, so do not trust the times of quick.",
     ]
+
+
+def test_only_times_from_an_idle_machine_are_kept(monkeypatch):
+    loads, attempts = iter([1, 0.5, 0, *[1] * timing.MOST_ATTEMPTS]), itertools.count()
+    monkeypatch.setattr(timing, "watch_other_processes", lambda: loads.__next__)
+    monkeypatch.setattr(timing, "take_turns", lambda _: next(attempts))
+    assert timing.take_turns_undisturbed({}) == 2
+    with pytest.raises(timing.BusyMachineError):
+        timing.take_turns_undisturbed({})
+
+
+def test_a_ratio_is_the_quotient_of_the_times_beside_it():
+    assert replace(OUTCOMES[1], rounds={OURS: [1, 3, 4], EAGER: [2, 2, 8]}).ratio == 2 / 3
+
+
+def test_the_published_page_says_what_was_measured():
+    text = report.PAGE.read_text(encoding="utf-8")
+    rows = re.findall(r"^\| \w+ \| ([\d.]+) \|([\d. |]+)\*\*([\d.]+)x", text, re.MULTILINE)
+    assert len(rows) == len(workloads.suite()) + len(entries.RESNET_BATCHES) + len(held_out.suite())
+    for ours, variants, ratio in rows:
+        fastest = min(map(float, re.findall(r"[\d.]+", variants)))
+        assert float(ratio) == pytest.approx(fastest / float(ours), rel=0.015)
+    assert not re.search(r"\| (Target|Met) \||do not trust", text)
 
 
 def test_the_chart_labels_each_workload():
