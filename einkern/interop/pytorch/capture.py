@@ -18,6 +18,7 @@ from einkern.language.tree import flatten, map_leaves
 
 with private_parts_of(torch):
     from torch._dynamo import nonstrict_trace
+    from torch._guards import TracingContext
     from torch.fx.experimental.symbolic_shapes import guard_scalar
     from torch.utils._pytree import tree_map
 
@@ -32,7 +33,7 @@ def capture(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves = flatten((args, kwargs))[0]
     if not any(isinstance(leaf, torch.Tensor) for leaf in leaves) or not all(map(_can_be_kept, leaves)):
         return _call_outside_the_graph(op, args, kwargs)
-    call = _call_for_export if torch.compiler.is_exporting() else _call_in_graph
+    call = _call_for_export if _is_exporting() else _call_in_graph
     results = map_leaves(lambda leaf: None if isinstance(leaf, int) else leaf, call(_for_graph((op, args, kwargs))))
     return results if kwargs.get("out") is None else kwargs["out"]
 
@@ -68,6 +69,12 @@ def _for_graph(part: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Run and not traced, since the Dynamo of PyTorch 2.11 takes it to be true under `torch.compile` too."""
+    return bool(torch.compiler.is_exporting())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _keep_op(name: str, identity: int) -> None:
     _kept[name] = LIVE_OPS[identity]
 
@@ -92,7 +99,7 @@ def _call_in_graph(call: Any) -> Any:
     try:
         return _call(call)
     except EinkernError as mistake:
-        if torch.compiler.is_compiling():  # Dynamo drops it and breaks the graph, or under `fullgraph` blames a type
+        if TracingContext.try_get():  # Dynamo drops it and breaks the graph, or under `fullgraph` blames a type
             warnings.warn(f"an op cannot go into the graph: {mistake}", RuntimeWarning, stacklevel=1)
         raise
 
