@@ -32,9 +32,8 @@ class Trace:
         self.assumed: list[Expr] = []  # functions of dynamic extents that the trace takes to be 0
         self.indices: list[Axis] = []  # in the order of their making
         self.bound: list[Axis] = []  # every index that `over=` or `ek.tensor` has bound, in order
-        self.scope: tuple[
-            frozenset[Node], ...
-        ] = ()  # the counter and states of each scan being traced, outermost first
+        # The counter and states of each scan being traced, outermost first.
+        self.scope: tuple[frozenset[Node], ...] = ()
         self.values = 0  # how many have been made
         self._depth = 0
         self._positional: dict[tuple[int, Extent], Axis] = {}

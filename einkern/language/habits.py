@@ -79,12 +79,13 @@ def no_attribute(name: str) -> AttributeError:
 
 
 def warn_of_idle_transpose(first: Any, second: Any) -> None:
+    site = here()
     warnings.warn_explicit(
         f"transpose({first}, {second}) gives the order of all the axes, as in NumPy, and so changes nothing here."
         f" To exchange the two, as PyTorch does, write swapaxes({first}, {second})",
         UserWarning,
-        *here(),
-        registry=_warned.setdefault(here().file, {}),
+        *site,
+        registry=_warned.setdefault(site.file, {}),
     )
 
 

@@ -14,10 +14,7 @@ from einkern.interop import relatives
 from einkern.interop.halves import halves
 from einkern.interop.pytorch import nodes
 from einkern.interop.pytorch.memory import torch_dtype
-from einkern.interop.pytorch.private import (
-    forward_ad,
-    transforms_are_active,
-)
+from einkern.interop.pytorch.private import forward_ad, transforms_are_active
 from einkern.interop.pytorch.runner import Runner, runner
 from einkern.interop.pytorch.saving import is_saving
 from einkern.interop.pytorch.sizes import are_symbolic

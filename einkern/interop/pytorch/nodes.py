@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from einkern.entries.calls import differentiable
 from einkern.errors import ShapeError, TraceError
 from einkern.interop import relatives
 from einkern.interop.pytorch import saving
@@ -77,7 +78,7 @@ class Node:
     def content(self) -> dict[str, Any]:
         """With the gradient, which is all that tells apart two ops that differ in a rule."""
         variants = [self._example, self.model]
-        wanted = tuple([layout.dtype.is_float and not layout.weak for layout in self.layouts])
+        wanted = differentiable(self.layouts)
         given = tuple([result.dtype.is_float for result in self._example.results])
         if any(wanted) and any(given):
             with contextlib.suppress(TraceError):  # it has none
@@ -142,8 +143,8 @@ class Node:
             return model
         model, kept = self._at_hints(), list[int]()
         for number in numbers:
-            if more := self._traced([*kept, number]):
-                model, kept = more, [*kept, number]
+            if (wider := [*kept, number]) != numbers and (more := self._traced(wider)):  # all of them failed above
+                model, kept = more, wider
         return model
 
     def _at_hints(self) -> Variant:

@@ -9,10 +9,7 @@ import torch
 from einkern.errors import ShapeError
 from einkern.interop.pytorch.handles import content_of, handle_for
 from einkern.interop.pytorch.memory import as_numpy, as_tensor, fits, in_layout, torch_dtype
-from einkern.interop.pytorch.private import (
-    dispatch_modes,
-    jit_tracer,
-)
+from einkern.interop.pytorch.private import dispatch_modes, jit_tracer
 from einkern.ir.dtypes import BFLOAT16
 from einkern.jit.arguments import Launch, Leaves
 from einkern.jit.form import Form

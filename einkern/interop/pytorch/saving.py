@@ -48,10 +48,8 @@ def candidates(address: dict[str, Any]) -> Iterator[tuple[Form, Layouts]]:
         raise ValueError("a later einkern saved it, in a format that this one cannot read; upgrade")
     if "entry" not in address:
         raise ValueError(address.get("obstacle", "only torch.export and torch.jit.trace make graphs that can be saved"))
-    entry, reason = (
-        Entry(**address["entry"]),
-        f"no op here is called {address['qualname']}; make it before the graph runs",
-    )
+    entry = Entry(**address["entry"])
+    reason = f"no op here is called {address['qualname']}; make it before the graph runs"
     ops = [op for op in list(LIVE_OPS.values()) if _qualname(op) == address["qualname"]]
     try:
         ops = [names.find_op(entry.name), *ops] if entry.name else ops
