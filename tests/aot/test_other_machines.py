@@ -1,6 +1,8 @@
 """Code that was built for another machine is run: at a lower level here, and for AArch64 under qemu-user."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -58,3 +60,10 @@ def test_aarch64(project, case, needs):
     sizes = map(str, (image.workspace_bytes, image.scratch_bytes))
     subprocess.run(["qemu-aarch64", "./driver", *sizes, *files], check=True, timeout=120)
     assert_close(np.fromfile(files[-1], "float32").reshape(wanted.shape), wanted)
+
+
+@pytest.mark.parametrize(("options", "outcome"), [([], "3 skipped"), (["--strict-tools"], "3 failed")])
+def test_a_missing_emulator_is_a_skip_except_in_ci(tmp_path, options, outcome):
+    command = [sys.executable, "-m", "pytest", "-rfs", "-p", "no:cacheprovider", f"{__file__}::test_aarch64", *options]
+    printed = subprocess.run(command, env=os.environ | {"PATH": str(tmp_path)}, capture_output=True, text=True).stdout
+    assert outcome in printed and "needs qemu-aarch64 and aarch64-linux-gnu-gcc on PATH" in printed
