@@ -8,8 +8,8 @@ import numpy as np
 
 from einkern.aot.programs import signature_of, types_of
 from einkern.errors import NotBuiltError
-from einkern.interop.halves import halves
-from einkern.interop.relatives import Mask
+from einkern.interop.derived import Mask
+from einkern.interop.partition import halves
 from einkern.jit.arguments import Launch, Leaves, admit, view_as_numpy
 from einkern.jit.dynamic import Place, Ties
 from einkern.jit.form import Form

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from einkern.entries import names
 from einkern.entries.calls import differentiable, form_for
 from einkern.entries.entry import Entry
-from einkern.interop.halves import halves
-from einkern.interop.relatives import Mask, chosen, pullback
+from einkern.interop.derived import Mask, chosen, pullback
+from einkern.interop.partition import halves
 from einkern.ir.fingerprint import fingerprint
 from einkern.jit.form import Form
 from einkern.jit.variant import Layouts, Variant

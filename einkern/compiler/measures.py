@@ -12,6 +12,10 @@ from einkern.ir import affine, build, formulas, traverse
 from einkern.ir.nodes import Apply, Array, Axis, Expr, Extent, Load, Node, Scan, Scatter, Stage, Tensor
 from einkern.ir.operators import OPERATORS, External
 
+# How many terms a float32 accumulator takes before it is added to another and starts again. Where operands are
+# reused, every register holds an accumulator and the others live in memory, so that happens less often.
+LONGEST_SUM, LONGEST_CONTRACTION = 64, 256
+
 
 def known(extent: Extent) -> int:
     return extent if isinstance(extent, int) else formulas.typical(extent)

@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 
 from einkern.compiler.cpu.lowering import schedule
 from einkern.compiler.passes.axes import normalise_axes
+from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
-from einkern.compiler.passes.partials import split_long_reductions
-from einkern.compiler.passes.scans import separate_scans
-from einkern.compiler.passes.scatters import widen_long_scatters
-from einkern.compiler.passes.sharing import name_shared_values
-from einkern.compiler.passes.siblings import merge_sibling_reductions
-from einkern.compiler.passes.sums import (
+from einkern.compiler.passes.materialise import materialise_shared_values
+from einkern.compiler.passes.reductions import (
     drop_trivial_reductions,
     gather_sparse_scatters,
     merge_nested_reductions,
     regroup_products,
     unroll_short_reductions,
 )
+from einkern.compiler.passes.scans import separate_scans
+from einkern.compiler.passes.scatters import widen_long_scatters
+from einkern.compiler.passes.split_reductions import split_long_reductions
 from einkern.ir.loops import Plan
 from einkern.ir.nodes import Program
 from einkern.ir.target import Target
@@ -27,7 +27,7 @@ Pass = Callable[[Program], Program]
 FIRST_PASSES: list[Pass] = [
     separate_scans,
     drop_trivial_reductions,
-    name_shared_values,
+    materialise_shared_values,
     gather_sparse_scatters,
     widen_long_scatters,
     inline_stages,

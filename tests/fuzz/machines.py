@@ -2,25 +2,25 @@
 
 from dataclasses import replace
 
-from einkern.compiler import pipeline
+from einkern.compiler import costs, pipeline
 from einkern.ir.verifier import verify
 from einkern.runtime import targets
 
 # With these, a program that the interpreter can afford is blocked, merged, packed and split as a large one is.
-TINY_THRESHOLDS = {
-    "cpu.groups._LAUNCH": 10,
-    "cpu.groups._TASK": 1,
-    "cpu.groups._STREAM_START": 8,
-    "cpu.tiling._NEST": 1,
-    "cpu.copies._PANEL_REUSE": 2,
-    "cpu.copies._ROW_REUSE": 2,
-    "cpu.streams._LONG_RUN": 16,
-    "cpu.planning._WORTH_TRANSPOSING": 2,
-    "passes.partials._LONG_RUN": 4,
-    "passes.partials._TASK": 128,
-    "passes.partials._LONGEST_CONTRACTION": 40,
-    "passes.partials._CONTRACTION_CHUNK": 8,
-    "passes.partials._FEWEST_ROWS": 2,
+TINY_COSTS = {
+    "LAUNCH": 10,
+    "TASK": 1,
+    "STREAM_START": 8,
+    "NEST": 1,
+    "PANEL_REUSE": 2,
+    "ROW_REUSE": 2,
+    "LONG_STORE_BYTES": 16,
+    "STEP_WIDTH": 2,
+    "LONG_RUN": 4,
+    "TASK_POINTS": 128,
+    "LONG_CONTRACTION": 40,
+    "CONTRACTION_CHUNK": 8,
+    "FEWEST_CHUNK_ROWS": 2,
 }
 
 
@@ -53,8 +53,8 @@ def _sixteen_lanes(patch):
 
 def _tiny(patch):
     _host_with(patch, l1_bytes=256, l2_bytes=2048, l3_bytes=4096)
-    for name, value in TINY_THRESHOLDS.items():
-        patch.setattr(f"einkern.compiler.{name}", value)
+    for name, value in TINY_COSTS.items():
+        patch.setattr(costs, name, value)
 
 
 _LOWER = [name for name in ("x86-64-v2", "x86-64-v3") if not targets.missing_features(targets.target_named(name))]

@@ -10,9 +10,10 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from einkern.compiler import costs
+from einkern.compiler.cpu.bounds import align
 from einkern.compiler.cpu.groups import Group
-from einkern.compiler.cpu.recurrences import as_one_group
-from einkern.compiler.cpu.regions import align
+from einkern.compiler.cpu.scan_fusion import as_one_group
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import elements, known
 from einkern.compiler.nests import Nest, Recurrence, nests_of
@@ -23,7 +24,6 @@ from einkern.ir.target import Target
 
 _MOST_MEMBERS = 24
 _MOST_CANDIDATES = 3
-_BIAS = 1.01  # a tie goes to fusing, which needs less memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def _only_totals(reader: Group | Cycle, partial: Group) -> bool:
     if isinstance(reader, Cycle) or not nest.reduction or nest.reuses or 8 * reader.cycles > partial.cycles:
         return False
     pairs = zip(reader.reads[nest.tensor], nest.tensor.shape, strict=True)
-    return any(not reach.steps and extent != 1 for reach, extent in pairs)
+    return any(not interval.steps and extent != 1 for interval, extent in pairs)
 
 
 class _Fuser:
@@ -91,7 +91,11 @@ class _Fuser:
             return cycle
         whole = self._costed(whole)
         steps = known(loop.scan.length)
-        return whole if whole.cycles < _BIAS * steps * sum(group.cycles for group in groups_of(cycle.body)) else cycle
+        return (
+            whole
+            if whole.cycles < costs.FUSION_BIAS * steps * sum(group.cycles for group in groups_of(cycle.body))
+            else cycle
+        )
 
     def _place(self, nest: Nest) -> list[int]:
         """Returns the kernels that it went to."""
@@ -99,14 +103,14 @@ class _Fuser:
         readers, reads, is_kept = list(self.readers[nest.tensor]), _read_by([nest]), nest.tensor in self.kept
         if nest.role == "pack" and len(readers) > 1 and not is_kept:
             copies = {n: self._join(nest, n, stored=False) for n in readers}
-            if sum(self._extra(n, group) for n, group in copies.items()) < _BIAS * alone.cycles:
+            if sum(self._extra(n, group) for n, group in copies.items()) < costs.FUSION_BIAS * alone.cycles:
                 for n, group in copies.items():
                     self._commit(n, group, reads, [])
                 return readers[:1]
 
         later = [*readers, *self.barrier]
         earliest = [n for n in reversed(readers) if not any(self.after[other] >> n & 1 for other in later)]
-        number, kernel, extra = next(self.numbers), alone, _BIAS * alone.cycles
+        number, kernel, extra = next(self.numbers), alone, costs.FUSION_BIAS * alone.cycles
         for n in earliest[:_MOST_CANDIDATES]:
             if _only_totals(self.kernels[n], alone):
                 continue
@@ -138,7 +142,7 @@ class _Fuser:
     def _merged(self, host: Group, guest: Group, tensor: Tensor) -> Group:
         """The members of both, in the blocks of `host`. Those of `guest` follow its reads of `tensor`."""
         blocks = align(guest.reads[tensor], host.reads[tensor], [axis.extent for axis in guest.root.axes])
-        moved = [replace(m, reaches={a: r.within(blocks) for a, r in m.reaches.items()}) for m in guest.members]
+        moved = [replace(m, bounds={a: r.within(blocks) for a, r in m.bounds.items()}) for m in guest.members]
         members = {member.nest: member for member in (*moved, *host.members[:-1])}
         group = Group(host.members[-1:])
         for nest in sorted(members, key=lambda nest: -self.lateness[nest]):
@@ -180,7 +184,7 @@ class _Fuser:
 
     def _extra(self, number: int, joined: Group) -> float:
         kernel = self.kernels[number]
-        return joined.cycles - (_BIAS * kernel.cycles if isinstance(kernel, Group) else 0)
+        return joined.cycles - (costs.FUSION_BIAS * kernel.cycles if isinstance(kernel, Group) else 0)
 
     def _join(self, nest: Nest, number: int, stored: bool) -> Group:
         """Kernel `number` with `nest` in it. Its cost is infinite if that cannot be."""

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from einkern.compiler.cpu.regions import Reach, Region, is_partition, most_blocks, reach_of, stays_within
+from einkern.compiler import costs
+from einkern.compiler.cpu.bounds import Interval, Region, interval_of, is_partition, most_blocks, stays_within
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, elements, known, length, round_up, shape_of, volume
 from einkern.compiler.nests import Nest
@@ -22,17 +23,13 @@ from einkern.ir import affine
 from einkern.ir.nodes import Axis, Expr, Extent, Load, Scan, State, Tensor
 from einkern.ir.target import Target
 
-# The schedule must not depend on the number of threads, so it is made for a few and prefers more tasks when cheap.
-_THREADS, _IMBALANCE = 4, 0.5
-_LAUNCH, _TASK = 8000.0, 60.0  # cycles to start and join the threads; to enter one nest in one task
 _NEGLIGIBLE = 0.05  # of a kernel's work
-_STREAM_START = 256  # bytes that could have been read in the time it takes to begin a new run of memory
 
 
 @dataclass(frozen=True)
 class Member:
     nest: Nest
-    reaches: dict[Axis, Reach]
+    bounds: dict[Axis, Interval]
     stored: bool  # whether its tensor outlives the task
 
     @cached_property
@@ -44,7 +41,7 @@ class Member:
         return self.region(self.nest.tensor, self.nest.subscripts)
 
     def region(self, tensor: Tensor, subscripts: tuple[Expr, ...]) -> Region:
-        return tuple(reach_of(s, self.reaches, n) for s, n in zip(subscripts, tensor.shape, strict=True))
+        return tuple(interval_of(s, self.bounds, n) for s, n in zip(subscripts, tensor.shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Group:
 
     @staticmethod
     def of(root: Nest) -> Group:
-        return Group((Member(root, {axis: Reach(((n, 1),), 0, 0) for n, axis in enumerate(root.axes)}, True),))
+        return Group((Member(root, {axis: Interval(((n, 1),), 0, 0) for n, axis in enumerate(root.axes)}, True),))
 
     @property
     def root(self) -> Nest:
@@ -72,7 +69,7 @@ class Group:
         for member in self.members:
             for load, region in member.reads:
                 earlier = found.get(load.tensor, region)
-                found[load.tensor] = tuple(map(Reach.union, earlier, region, load.tensor.shape))
+                found[load.tensor] = tuple(map(Interval.union, earlier, region, load.tensor.shape))
         return found
 
     @cached_property
@@ -88,12 +85,14 @@ class Group:
     def with_producer(self, nest: Nest, stored: bool) -> Group:
         """With as much of `nest` as the members read."""
         pairs = zip(nest.subscripts, self.reads[nest.tensor], strict=True)
-        return self.with_member(Member(nest, {axis: reach for axis, reach in pairs if isinstance(axis, Axis)}, stored))
+        return self.with_member(
+            Member(nest, {axis: interval for axis, interval in pairs if isinstance(axis, Axis)}, stored)
+        )
 
     def with_best_blocks(self, storage: Storage, target: Target) -> Group:
-        costs = _Costs(self, storage, target)
-        cycles, blocks = min(costs.search(), default=(math.inf, ()), key=lambda pair: pair[0])
-        return replace(self, blocks=costs.bounded(blocks) if cycles < math.inf else blocks, cycles=cycles)
+        model = _Costs(self, storage, target)
+        cycles, blocks = min(model.search(), default=(math.inf, ()), key=lambda pair: pair[0])
+        return replace(self, blocks=model.bounded(blocks) if cycles < math.inf else blocks, cycles=cycles)
 
     def block_choices(self, storage: Storage, target: Target) -> list[Group]:
         """With each of the blocks that the search considers."""
@@ -105,18 +104,18 @@ class Group:
 class _Traffic:
     """One tensor's part in the memory traffic of a task."""
 
-    dims: list[tuple[int, int]]  # innermost first: which reach, and the extent
+    dims: list[tuple[int, int]]  # innermost first: which interval, and the extent
     itemsize: int
     share: float  # of the region that is touched
     total: float  # bytes in the whole tensor
     passes: int
 
     def measure(self, sizes: list[float]) -> tuple[float, float]:
-        """Bytes in all, and in each contiguous run, given the size of each reach."""
+        """Bytes in all, and in each contiguous run, given the size of each interval."""
         size, run = float(self.itemsize), 0.0
-        for reach, extent in self.dims:
-            if sizes[reach] < extent:
-                size *= sizes[reach]
+        for interval, extent in self.dims:
+            if sizes[interval] < extent:
+                size *= sizes[interval]
                 run = run or size
             else:
                 size *= extent
@@ -128,7 +127,7 @@ class _Costs:
         self.group, self.storage, self.target = group, storage, target
         self.roots = [axis.extent for axis in group.root.axes]
         self.extents = [length(axis) for axis in group.root.axes]
-        self.reaches: dict[Reach, int] = {}  # numbered, since most recur and each is measured for every choice
+        self.bounds: dict[Interval, int] = {}  # numbered, since most recur and each is measured for every choice
         members = group.members
         own = {member.nest.tensor: member for member in members}
         read = [load.tensor for member in members for load, _ in member.reads]
@@ -138,11 +137,11 @@ class _Costs:
         self.steps = known(group.scan.length) if group.scan else 1
         states = [t for t in own if group.scan and isinstance(t, State) and t in group.reads]
         self.carried = [(group.reads[state], own[state].written) for state in states]
-        self.work = [(m.nest.cycles, [(self._number(m.reaches[a]), length(a)) for a in m.nest.axes]) for m in members]
-        self.sweeps = [
+        self.work = [(m.nest.cycles, [(self._number(m.bounds[a]), length(a)) for a in m.nest.axes]) for m in members]
+        self.rereads = [
             (
                 self._traffic(load.tensor, region, 1),
-                [(self._number(member.reaches[a]), length(a), member.nest.tile.size(a)) for a in axes],
+                [(self._number(member.bounds[a]), length(a), member.nest.tile.size(a)) for a in axes],
             )
             for member in members
             for load, region in member.reads
@@ -151,8 +150,8 @@ class _Costs:
         self.partitioned = [member for member in members[:-1] if member.stored]
         self.per_byte = _price_of_bytes(target.l1_bytes, target.l2_bytes)
 
-    def _number(self, reach: Reach) -> int:
-        return self.reaches.setdefault(reach, len(self.reaches))
+    def _number(self, interval: Interval) -> int:
+        return self.bounds.setdefault(interval, len(self.bounds))
 
     def _traffic(self, tensor: Tensor, region: Region, passes: int) -> _Traffic:
         shape, layout = shape_of(tensor), self.storage.layout(tensor)
@@ -160,7 +159,7 @@ class _Costs:
         # A gather, or a read at a scan's step, may land anywhere but touches no more than it loads.
         loaded = sum(volume(load.axes) for m in self.group.members for load, _ in m.reads if load.tensor is tensor)
         written = sum(volume(m.nest.axes) for m in self.group.members if m.nest.tensor is tensor)
-        spanned = math.prod(min(reach.size(self.extents), n) for reach, n in zip(region, shape, strict=True))
+        spanned = math.prod(min(interval.size(self.extents), n) for interval, n in zip(region, shape, strict=True))
         itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
         dims = [(self._number(region[dim]), shape[dim]) for dim in reversed(order)]
         return _Traffic(dims, itemsize, share, share * itemsize * elements(tensor), passes)
@@ -172,7 +171,7 @@ class _Costs:
             return
         best = cycles = self.cycles(blocks)
         yield cycles, blocks
-        while best > _LAUNCH and cycles <= 1.1 * best and cycles < math.inf:
+        while best > costs.LAUNCH and cycles <= 1.1 * best and cycles < math.inf:
             halved = [
                 (*blocks[:n], smaller, *blocks[n + 1 :])
                 for n, granule in enumerate(granules)
@@ -203,11 +202,11 @@ class _Costs:
             )
             needs_rows = nest is root or not nest.reduction or nest.reuses
             matters = nest.cycles * nest.tile.lanes > _NEGLIGIBLE * total  # if its vectors were nearly empty
-            for axis, reach in member.reaches.items():
+            for axis, interval in member.bounds.items():
                 size, is_vector = nest.tile.size(axis), axis is nest.tile.vector
-                if panels and is_vector and (reach.low % size or any(step < 0 for _, step in reach.steps)):
+                if panels and is_vector and (interval.low % size or any(step < 0 for _, step in interval.steps)):
                     return None
-                for n, step in reach.steps:
+                for n, step in interval.steps:
                     if (panels and is_vector) or (abs(step) == 1 and matters and (is_vector or needs_rows)):
                         granules[n] = math.lcm(granules[n], size // math.gcd(size, step))
         return granules
@@ -222,11 +221,13 @@ class _Costs:
         blocks = tuple(map(min, blocks, self.extents))
         counts = list(map(ceil_div, self.extents, blocks))
         average = list(map(operator.truediv, self.extents, counts))
-        tasks, spans = math.prod(counts), [reach.size(average) for reach in self.reaches]
+        tasks, spans = math.prod(counts), [interval.size(average) for interval in self.bounds]
 
-        each = _TASK * len(members)
+        each = costs.TASK * len(members)
         for cycles, dims in self.work:
-            each += cycles * math.prod([spans[reach] / extent for reach, extent in dims if spans[reach] < extent])
+            each += cycles * math.prod(
+                [spans[interval] / extent for interval, extent in dims if spans[interval] < extent]
+            )
         sizes = [traffic.measure(spans)[0] for traffic in self.scratch]
         resident = sum(sizes)
         each += per_byte(resident) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
@@ -235,18 +236,20 @@ class _Costs:
             size, run = traffic.measure(spans)
             first = min(size, traffic.total / tasks)
             cost = per_byte(traffic.total + resident)
-            each += traffic.passes * (first * max(cost, near) + (size - first) * cost) * (1 + _STREAM_START / run)
-        for traffic, dims_repeating in self.sweeps:
+            each += traffic.passes * (first * max(cost, near) + (size - first) * cost) * (1 + costs.STREAM_START / run)
+        for traffic, dims_repeating in self.rereads:
             size = traffic.measure(spans)[0]
             if size <= target.l2_bytes / 2:
                 continue
-            sweeps = math.prod([max(min(spans[reach], n) / tile, 1) for reach, n, tile in dims_repeating])
-            each += (sweeps - 1) * size * (per_byte(size) - per_byte(target.l2_bytes / 2)) / 2
+            passes = math.prod([max(min(spans[interval], n) / tile, 1) for interval, n, tile in dims_repeating])
+            each += (passes - 1) * size * (per_byte(size) - per_byte(target.l2_bytes / 2)) / 2
         each *= self.steps
         if tasks == 1:
             return each
         largest = math.prod([block / mean for block, mean in zip(blocks, average, strict=True)])
-        return _LAUNCH + each * (tasks / _THREADS + _IMBALANCE * largest * (1.5 if tasks < _THREADS else 1))
+        return costs.LAUNCH + each * (
+            tasks / costs.THREADS + costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
+        )
 
 
 def _axes_that_repeat(load: Load, nest: Nest) -> list[Axis]:
@@ -264,13 +267,12 @@ def _halve(extent: Extent, block: int, granule: int) -> int:
 def _price_of_bytes(l1: int, l2: int) -> Callable[[float], float]:
     """Cycles to move a byte to or from data of a given size, which decides the cache that it is likely to be in."""
     sizes = list(itertools.accumulate((l1 / 2, 2 * l1, l2 / 2, 2 * l2, 64 * l2, 2.0**70), max))
-    prices = (0.0, 1 / 64, 1 / 48, 1 / 12, 1 / 6, 2.0)
 
     def per_byte(footprint: float) -> float:
         n = bisect_left(sizes, footprint)
         if not 0 < n < len(sizes):
-            return prices[-1] if n else 0.0
+            return costs.BYTE[-1] if n else 0.0
         along = math.log(footprint / sizes[n - 1]) / math.log(sizes[n] / sizes[n - 1])
-        return prices[n - 1] + (prices[n] - prices[n - 1]) * along
+        return costs.BYTE[n - 1] + (costs.BYTE[n] - costs.BYTE[n - 1]) * along
 
     return per_byte

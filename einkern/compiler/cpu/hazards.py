@@ -1,8 +1,8 @@
 """Finds which outputs may share memory with which inputs, so that `out=` copies only when it must."""
 
+from einkern.compiler.cpu.bounds import Region, stays_within
 from einkern.compiler.cpu.fusion import Cycle, groups_of
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.cpu.regions import Region, stays_within
 from einkern.compiler.layouts import Storage
 from einkern.ir import traverse
 from einkern.ir.nodes import Array, Load

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from einkern.compiler.arena import Memory
-from einkern.compiler.cpu.edges import plain_tiles
+from einkern.compiler.cpu.explain import describe, name_tensors, workload
 from einkern.compiler.cpu.fusion import Cycle, fuse, groups_of
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.cpu.hazards import find_hazards
-from einkern.compiler.cpu.lookahead import Lookahead, next_reads
+from einkern.compiler.cpu.loops import Piece, Span, Tasks, in_even_tiles, in_tiles, repeat, tails, tiles
 from einkern.compiler.cpu.memory import plan_frozen, plan_scratch, plan_workspace
-from einkern.compiler.cpu.notes import describe, name_tensors, workload
+from einkern.compiler.cpu.microkernel import Microkernel, Values
+from einkern.compiler.cpu.peeling import plain_tiles
 from einkern.compiler.cpu.planning import Planner
-from einkern.compiler.cpu.spans import Piece, Span, Tasks, in_even_tiles, in_tiles, repeat, tails, tiles
-from einkern.compiler.cpu.streams import bypasses_cache, find_streams
-from einkern.compiler.cpu.tiles import TileWriter, Values
+from einkern.compiler.cpu.prefetch import bypasses_cache, find_streams
+from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import known
 from einkern.compiler.nests import Nest
@@ -114,11 +114,11 @@ class _KernelWriter:
     def _member(self, member: Member, nest: Nest) -> Block:
         streaming = bypasses_cache(member, self.group, self.phase.storage, self.phase.target)
         streams = find_streams(member, self.group, self.phase.storage, self.phase.target, streaming)
-        leads = {self._buffer(tensor): lead for tensor, lead in streams.items()}
-        spans = {axis: self.tasks.span(member.reaches[axis], axis.extent) for axis in nest.axes}
+        distances = {self._buffer(tensor): distance for tensor, distance in streams.items()}
+        spans = {axis: self.tasks.span(member.bounds[axis], axis.extent) for axis in nest.axes}
         wanted = next_reads(member, self.group, self.tasks, self.phase.storage, self.phase.target)
-        lookahead = Lookahead(nest, spans, {self._buffer(t): w for t, w in wanted.items()}) if wanted else None
-        writer = TileWriter(nest, self._locate, self.phase.target, leads, streaming, lookahead)
+        prefetch = TaskPrefetch(nest, spans, {self._buffer(t): w for t, w in wanted.items()}) if wanted else None
+        writer = Microkernel(nest, self._locate, self.phase.target, distances, streaming, prefetch)
 
         def loops(starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
             if len(starts) == len(nest.axes):

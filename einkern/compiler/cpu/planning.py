@@ -4,21 +4,19 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-from einkern.compiler.cpu.copies import takes_panel, takes_rows
-from einkern.compiler.cpu.edges import stopping_early
+from einkern.compiler import costs
+from einkern.compiler.cpu.peeling import stopping_early
+from einkern.compiler.cpu.repacking import takes_panel, takes_rows
 from einkern.compiler.cpu.tiling import choose_tile
 from einkern.compiler.layouts import Layout
 from einkern.compiler.measures import elements, has_reuse, instructions, known, length, volume
 from einkern.compiler.nests import Nest, Tile
-from einkern.compiler.operands import Form, Operand, find_operands
+from einkern.compiler.packing import Form, Operand, find_operands
 from einkern.compiler.passes.axes import Distinct, Reshaped, merge_axes
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Axis, Expr, Extent, Load, Program, Scan, Stage, Tensor
 from einkern.ir.target import Target
-
-_WORTH_TRANSPOSING = 8  # elements that a step reads
-_LONGEST_EPILOGUE = 16  # instructions; a tile repeats them for each accumulator
 
 
 class Planner(Sequencer):
@@ -31,7 +29,7 @@ class Planner(Sequencer):
 
     def is_worth_finishing(self, stage: Stage, inner: Stage) -> bool:
         varying = [node for node in traverse.subexpressions(stage.body) if 2 * volume(node.axes) > elements(stage)]
-        is_light = sum(map(instructions, varying)) <= _LONGEST_EPILOGUE
+        is_light = sum(map(instructions, varying)) <= costs.LONGEST_EPILOGUE
         return is_light or not has_reuse(inner.body, inner.axes + inner.over)
 
     def add(self, nest: Nest, scope: Scan | None, fixed: Tile | None = None) -> None:
@@ -60,7 +58,7 @@ class Planner(Sequencer):
         if not order or self.scopes.of(tensor) is scan or elements(tensor) * tensor.dtype.size < self.target.l1_bytes:
             return load
         last = load.subscripts[order[-1]]
-        if last.axes or scan.step not in dict(affine.terms(last)[0]) or volume(load.axes) < _WORTH_TRANSPOSING:
+        if last.axes or scan.step not in dict(affine.terms(last)[0]) or volume(load.axes) < costs.STEP_WIDTH:
             return load
         if 2 * volume(load.axes) * known(scan.length) < elements(tensor):
             return load

@@ -5,24 +5,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from einkern.compiler import costs
 from einkern.compiler.cpu.candidates import Candidates
-from einkern.compiler.cpu.copies import copying_cycles, is_better_copied, is_prepared, jumps
-from einkern.compiler.cpu.edges import in_the_middle
-from einkern.compiler.cpu.phases import find_periods, phases_of
-from einkern.compiler.cpu.prices import INSTRUCTION, LATENCY, STORE, VECTOR, Prices, Work
-from einkern.compiler.cpu.slides import slides_of
-from einkern.compiler.cpu.tiles import is_window
+from einkern.compiler.cpu.cost_model import CostModel, Work
+from einkern.compiler.cpu.microkernel import is_window
+from einkern.compiler.cpu.peeling import in_the_middle
+from einkern.compiler.cpu.polyphase import find_periods, phases_of
+from einkern.compiler.cpu.repacking import copying_cycles, is_better_copied, is_prepared, jumps
+from einkern.compiler.cpu.sliding_windows import windows_of
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, elements, is_static, length, round_up, volume
 from einkern.compiler.nests import Nest, Tile
-from einkern.compiler.operands import Operand, span
+from einkern.compiler.packing import Operand, span
 from einkern.ir import affine, traverse
 from einkern.ir.nodes import Axis, Expr
 from einkern.ir.target import Target
 
 _LONG_COLUMN = 32
 _NARROW = 8  # elements in a strip of columns so narrow that going down it takes twice as long
-_NEST = 100.0
 _PLAIN_STEP = 256  # the most instructions, once a tile is unrolled
 
 
@@ -37,9 +37,9 @@ def choose_tile(
 ) -> Choice:
     """`operands` are those of the value, then those of the reduction. `fixed` dictates the vector's part."""
     choices: list[Choice] = []
-    for model in _models(nest, operands, storage, target, fixed):
-        if all(model.least_cycles() < choice.cycles for choice in choices):
-            choices.append(model.choice(min(model.tiles(), key=model.cycles)))
+    for search in _searches(nest, operands, storage, target, fixed):
+        if all(search.least_cycles() < choice.cycles for choice in choices):
+            choices.append(search.choice(min(search.tiles(), key=search.cycles)))
     return min(choices, key=lambda choice: choice.cycles)
 
 
@@ -47,48 +47,52 @@ def tile_choices(
     nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None = None
 ) -> list[Choice]:
     """All that `choose_tile` chooses from."""
-    return [model.choice(sizes) for model in _models(nest, operands, storage, target, fixed) for sizes in model.tiles()]
+    return [
+        search.choice(sizes) for search in _searches(nest, operands, storage, target, fixed) for sizes in search.tiles()
+    ]
 
 
-def _models(
+def _searches(
     nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None
-) -> list["_Model"]:
+) -> list["_TileSearch"]:
     axes = [axis for axis in (*reversed(nest.axes), *reversed(nest.over)) if axis not in nest.serial]
     vectors = [fixed.vector] if fixed else [*axes, None]
-    prices = {vector: Prices(nest, storage, target, vector, fixed) for vector in vectors}
-    models = [_Model(prices[vector], operands) for vector in vectors]
+    model = {vector: CostModel(nest, storage, target, vector, fixed) for vector in vectors}
+    searches = [_TileSearch(model[vector], operands) for vector in vectors]
     if not fixed and (periods := find_periods(nest)):
         longest = [axis for axis in axes if is_static(axis) and length(axis) > periods.get(axis, 1)][:2]
-        models += [_PhasedModel(prices[vector], operands, periods) for vector in longest]
-    return models
+        searches += [_PolyphaseSearch(model[vector], operands, periods) for vector in longest]
+    return searches
 
 
-class _Model:
+class _TileSearch:
     """The cost of a nest whose lanes lie along one given axis."""
 
-    def __init__(self, prices: Prices, operands: Sequence[Sequence[Operand]]) -> None:
-        self.prices, self.operands, nest = prices, operands, prices.nest
-        self.nest, self.storage, self.target = nest, prices.storage, prices.target
-        self.vector, self.lanes, self.fixed = prices.vector, prices.lanes, prices.fixed
-        self.sweeps = self.vector in nest.axes and _reads_columns(nest)
+    def __init__(self, model: CostModel, operands: Sequence[Sequence[Operand]]) -> None:
+        self.model, self.operands, nest = model, operands, model.nest
+        self.nest, self.storage, self.target = nest, model.storage, model.target
+        self.vector, self.lanes, self.fixed = model.vector, model.lanes, model.fixed
+        self.reads_columns = self.vector in nest.axes and _reads_columns(nest)
         self.outputs, self.terms = volume(nest.axes), volume(nest.over)
         self.packed: list[Operand] = []
         self.packing = 0.0
-        self.in_runs = prices.reuses and self._broadcasts_runs()
+        self.in_runs = model.reuses and self._broadcasts_runs()
         self.finish = self._part(nest.value, operands[0], nest.axes)
-        self.prices.add_store(self.finish)
+        self.model.add_store(self.finish)
         self.step = self._part(nest.reduction.body, operands[1], nest.axes + nest.over) if nest.reduction else None
         if self.step:
-            self.prices.add_combining(self.step, self.finish)
-            self.step.slides = [] if is_window(nest) or self.in_runs else slides_of(nest, self.vector, self.step.memory)
+            self.model.add_combining(self.step, self.finish)
+            self.step.windows = (
+                [] if is_window(nest) or self.in_runs else windows_of(nest, self.vector, self.step.memory)
+            )
 
     def tiles(self) -> Iterator[dict[Axis, int]]:
         if self.vector is None:
             return iter([{}])
         if not self.step:
             return self._plain_tiles(self.vector)
-        candidates = Candidates(self.prices, self.vector, self.step, self.finish)
-        widths = self._widths(self.vector, candidates.vector_counts(self.sweeps))
+        candidates = Candidates(self.model, self.vector, self.step, self.finish)
+        widths = self._widths(self.vector, candidates.vector_counts(self.reads_columns))
         return (sizes for width in widths for sizes in candidates.of_width(width))
 
     def choice(self, sizes: dict[Axis, int]) -> Choice:
@@ -114,17 +118,17 @@ class _Model:
                 count, taps = count // extent * steps, 1 if axis is self.vector else size
             hindrance += 0.005 + 0.01 * (extent > size and extent % size > 0)
             if self.step and axis in self.step.distant:
-                hindrance += 0.5 if self.sweeps else 0.06
+                hindrance += 0.5 if self.reads_columns else 0.06
             if not isinstance(axis.extent, int):  # it may well be several times shorter than is typical
                 dynamic *= 1 + 8 * size / extent
         finishing = instances if taps == 1 else {a: n for a, n in instances.items() if a in self.nest.axes}
         cycles = self.finish.cycles(finishing, self.lanes)
         if self.step:
-            each = self.step.cycles(instances, self.lanes, LATENCY, taps)
+            each = self.step.cycles(instances, self.lanes, costs.LATENCY, taps)
             cycles += 8 + count * each * self._spillage(self.step, instances, count)
-        if self.sweeps and self.vector:
+        if self.reads_columns and self.vector:
             cycles *= 1 + _NARROW / sizes[self.vector] * (sizes[self.vector] < length(self.vector))
-        return _NEST + tiles * cycles * dynamic * hindrance
+        return costs.NEST + tiles * cycles * dynamic * hindrance
 
     def least_cycles(self) -> float:
         """No tile takes fewer: this is the arithmetic that depends on every axis, in full vectors."""
@@ -135,7 +139,7 @@ class _Model:
 
     def _spillage(self, step: Work, instances: dict[Axis, float], steps: int) -> float:
         """The vectors that one tile of a contraction reads are read by the next, if they are still in the cache."""
-        if not (self.prices.reuses and self.vector in self.nest.axes):
+        if not (self.model.reuses and self.vector in self.nest.axes):
             return 1
         vectors = steps * sum([step.distinct(axes, instances) for axes in step.memory if self.vector in axes])
         room = 0.5 if self.in_runs else 0.25  # of the cache, beside the lines of the scalars
@@ -176,7 +180,7 @@ class _Model:
         return list(dict.fromkeys(min(round_up(count * self.lanes, unit), whole) for count in counts))
 
     def _plain_tiles(self, vector: Axis) -> Iterator[dict[Axis, int]]:
-        each = sum(self.finish.compute.values()) / INSTRUCTION + 4 * len(self.finish.crossed) * self.lanes
+        each = sum(self.finish.compute.values()) / costs.INSTRUCTION + 4 * len(self.finish.crossed) * self.lanes
         most = 4 if 4 * each <= _PLAIN_STEP else 2 if 2 * each <= _PLAIN_STEP else 1
         yield from ({vector: width} for width in self._widths(vector, [most]))
         for _, along, _ in self.finish.crossed:
@@ -191,7 +195,7 @@ class _Model:
         setting = self.nest, tile, self.storage, self.target
         reduced = operands if axes != self.nest.axes else ()
         packed |= {operand.value: operand for operand in reduced if is_better_copied(operand, *setting)}
-        work = self.prices.of([root], packed)
+        work = self.model.of([root], packed)
         work.conflicts += sum(jumps(operand, *setting) for operand in reduced if operand.value not in packed) / 2
         for load in traverse.loads(root):
             if self.vector in load.axes:
@@ -200,7 +204,7 @@ class _Model:
         return work
 
     def _consider_packing(self, operand: Operand, axes: tuple[Axis, ...]) -> bool:
-        direct = self.prices.of([operand.value], {})
+        direct = self.model.of([operand.value], {})
         if not (direct.crossed or direct.conflicts or any(direct.compute.values())):
             return False
         varies = self.vector in operand.value.axes
@@ -211,8 +215,10 @@ class _Model:
             uses /= min(volume(axis for axis in axes if axis not in operand.value.axes), 6 if varies else 3)
         if sum(self.vector in dict(form) for form in operand.basis) > 1:  # a diagonal of the packed stage
             return False
-        saved = uses * (direct.cycles({}, self.lanes) - Work(memory={frozenset(): VECTOR}).cycles({}, self.lanes))
-        cost = _NEST + vectors * (direct.alone(self.lanes) + STORE / 2)
+        saved = uses * (
+            direct.cycles({}, self.lanes) - Work(memory={frozenset(): costs.VECTOR_LOAD}).cycles({}, self.lanes)
+        )
+        cost = costs.NEST + vectors * (direct.alone(self.lanes) + costs.STORE / 2)
         cost *= not is_prepared(operand, self.nest, self.storage)
         if saved <= cost:
             return False
@@ -221,13 +227,13 @@ class _Model:
         return True
 
 
-class _PhasedModel(_Model):
+class _PolyphaseSearch(_TileSearch):
     """The cost of an elementwise nest that computes each phase of `periods` apart."""
 
-    def __init__(self, prices: Prices, operands: Sequence[Sequence[Operand]], periods: dict[Axis, int]) -> None:
-        assert prices.vector
-        self.periods = {**periods, prices.vector: periods.get(prices.vector, 1)}
-        super().__init__(prices, operands)
+    def __init__(self, model: CostModel, operands: Sequence[Sequence[Operand]], periods: dict[Axis, int]) -> None:
+        assert model.vector
+        self.periods = {**periods, model.vector: periods.get(model.vector, 1)}
+        super().__init__(model, operands)
 
     def tiles(self) -> Iterator[dict[Axis, int]]:
         assert self.vector
@@ -243,11 +249,11 @@ class _PhasedModel(_Model):
         whole = [o for o in operands if self.periods[self.vector] == 1 and self.vector in o.value.axes]
         chosen = [operand for operand in whole if self._consider_packing(operand, axes)]
         packed = {value: operand for operand in chosen for value in self._phases(operand.value)}
-        work = self.prices.of(list(self._phases(root)), packed)
-        for costs in (work.compute, work.memory):
-            for used in costs:
-                costs[used] /= math.prod(self.periods.get(axis, 1) for axis in used)
-        work.compute[frozenset(axes)] += 2 * INSTRUCTION * (self.periods[self.vector] - 1)
+        work = self.model.of(list(self._phases(root)), packed)
+        for cycles in (work.compute, work.memory):
+            for used in cycles:
+                cycles[used] /= math.prod(self.periods.get(axis, 1) for axis in used)
+        work.compute[frozenset(axes)] += 2 * costs.INSTRUCTION * (self.periods[self.vector] - 1)
         return work
 
     def _phases(self, root: Expr) -> Iterator[Expr]:

@@ -1,4 +1,4 @@
-"""Chooses a kind of kernel for each nest, and lets sweeps join earlier ones where no other kernel is in the way."""
+"""Chooses a kind of kernel for each nest. A row kernel joins an earlier one if no other kernel is in the way."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from einkern.compiler.gpu.memory import Memory
-from einkern.compiler.gpu.sweeps import Sweep, can_sweep
+from einkern.compiler.gpu.row_fusion import RowKernel, can_fuse_rows
 from einkern.compiler.nests import Nest, Recurrence
 from einkern.ir.nodes import Scan, Tensor
 
@@ -21,12 +21,12 @@ class Cycle:
     body: list[Item]
 
 
-Group: TypeAlias = Sweep | Nest  # what one kernel computes
+Group: TypeAlias = RowKernel | Nest  # what one kernel computes
 Item: TypeAlias = Group | Cycle
 
 
 def members_of(group: Group) -> tuple[Nest, ...]:
-    return group.members if isinstance(group, Sweep) else (group,)
+    return group.members if isinstance(group, RowKernel) else (group,)
 
 
 def groups_of(items: list[Item]) -> list[Group]:
@@ -46,18 +46,18 @@ def fuse(nests: list[Nest | Recurrence], memory: Memory) -> list[Item]:
     for nest in nests:
         if isinstance(nest, Recurrence):
             items.append(_loop(nest.scan, fuse(nest.body, memory)))
-        elif not can_sweep(nest, memory):
+        elif not can_fuse_rows(nest, memory):
             items.append(nest)
         elif not _join(items, nest, memory):
-            items.append(Sweep((nest,)))
+            items.append(RowKernel((nest,)))
     return items
 
 
 def _loop(scan: Scan, body: list[Item]) -> Item:
-    """In a lone sweep each thread reads only the states that it wrote, so it can take all the steps by itself."""
+    """In a lone row kernel each thread reads only the states that it wrote, so it can take all the steps by itself."""
     match body:
-        case [Sweep(scan=None) as sweep]:
-            return replace(sweep, scan=scan)
+        case [RowKernel(scan=None) as kernel]:
+            return replace(kernel, scan=scan)
     return Cycle(scan, body)
 
 
@@ -68,12 +68,12 @@ def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:
         item = items[position]
         if isinstance(item, Cycle):
             break
-        if isinstance(item, Sweep) and not item.scan:
+        if isinstance(item, RowKernel) and not item.scan:
             candidates.append((position, item))
         if nest.tensor in (*reads_of(item), *writes_of(item)) or not set(reads_of(nest)).isdisjoint(writes_of(item)):
             break
-    for position, sweep in reversed(candidates):
-        if joined := sweep.join(nest, memory):
+    for position, kernel in reversed(candidates):
+        if joined := kernel.join(nest, memory):
             items[position] = joined
             return True
     return False

@@ -7,14 +7,14 @@ from einkern.compiler.arena import Lifetimes
 from einkern.compiler.explain import flops, summary
 from einkern.compiler.gpu.accumulators import target_of
 from einkern.compiler.gpu.contractions import as_contraction
+from einkern.compiler.gpu.cooperative import Cooperative
 from einkern.compiler.gpu.emitter import Emitter
 from einkern.compiler.gpu.fusion import Cycle, Group, Item, fuse, groups_of, members_of, reads_of, writes_of
 from einkern.compiler.gpu.memory import Memory
-from einkern.compiler.gpu.partials import split_long_reductions
 from einkern.compiler.gpu.planning import Planner
+from einkern.compiler.gpu.row_fusion import RowKernel
 from einkern.compiler.gpu.scatters import Scattering
-from einkern.compiler.gpu.sweeps import Sweep
-from einkern.compiler.gpu.teams import Teams
+from einkern.compiler.gpu.split_reductions import split_long_reductions
 from einkern.compiler.gpu.tensor_cores import TensorCores
 from einkern.compiler.gpu.tiles import Tiles
 from einkern.compiler.measures import elements, known, length
@@ -70,7 +70,7 @@ class _Lowering:
         """The tensors that are in memory: all but those that never leave the registers of one sweep."""
         stored = set(self.memory.storage.outputs)
         for group in self.groups:
-            kept = group.kept_in_registers() if isinstance(group, Sweep) else set()
+            kept = group.kept_in_registers() if isinstance(group, RowKernel) else set()
             stored.update(tensor for tensor in reads_of(group) if tensor not in kept)
             stored.update(tensor for tensor in writes_of(group) if tensor not in kept or not isinstance(tensor, Stage))
         return stored
@@ -139,7 +139,7 @@ class _Lowering:
 
     def _write(self, group: Group) -> tuple[Emitter, str]:
         memory = self.memory
-        if isinstance(group, Sweep) and not _is_lone_reduction(group):
+        if isinstance(group, RowKernel) and not _is_lone_reduction(group):
             return group.write(memory, self.stored)
         (nest,) = members_of(group)
         if nest.colliding is not None:
@@ -149,7 +149,7 @@ class _Lowering:
             if halves and (halves[0].dtype is not BFLOAT16 or self.target.capability >= 80):
                 return TensorCores(work, halves).write(memory)
             return Tiles(work).write(memory)
-        return Teams.of(nest, memory).write(memory)
+        return Cooperative.of(nest, memory).write(memory)
 
     def _hazards(self) -> dict[tuple[int, int], bool]:
         """As `Plan.hazards`. Results are written outside loops, so the order of the kernels is the order in time."""
@@ -168,12 +168,12 @@ class _Lowering:
         return dict(hazards)
 
 
-def _is_lone_reduction(sweep: Sweep) -> bool:
+def _is_lone_reduction(sweep: RowKernel) -> bool:
     return len(sweep.members) == 1 and sweep.has_rows and not sweep.scan
 
 
 def _reads_in_place(group: Group, reader: Nest, load: Load, writer: Nest, memory: Memory) -> bool:
-    if isinstance(group, Sweep) and not _is_lone_reduction(group):
+    if isinstance(group, RowKernel) and not _is_lone_reduction(group):
         return group.reads_in_place(reader, load, writer, memory)
     is_term = writer.reduction and load in traverse.loads(writer.reduction.body)
     return not is_term and memory.is_same_place(load, target_of(writer))

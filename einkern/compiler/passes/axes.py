@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
+from einkern.compiler import costs
 from einkern.compiler.measures import (
     elements,
     known,
@@ -24,7 +25,6 @@ from einkern.ir.nodes import Affine, Array, Axis, Expr, Extent, Load, Node, Prog
 # An axis splits by less than this only to expose reuse in a reduction, or to follow one that it may finish.
 # Otherwise the pieces are too short for a vector, and a shuffle or a scalar does the dividing.
 _SHORTEST_ROW = 8
-_LONG_RUN = 512  # elements within each step of an axis, which the vectors then have no need of
 
 
 class Distinct(Stage):
@@ -198,7 +198,7 @@ def _next_split(shaped: Reshaped) -> tuple[Axis, int] | None:
             for term, coefficient in affine.terms(dividend)[0]:
                 factor = divisor // math.gcd(divisor, coefficient)
                 is_idle = term in row or (bool(stage.over) and slides) or not (stage.over or node in unflattening)
-                is_far_out = term in stage.axes and volume(stage.axes[stage.axes.index(term) + 1 :]) >= _LONG_RUN
+                is_far_out = term in stage.axes and volume(stage.axes[stage.axes.index(term) + 1 :]) >= costs.LONG_RUN
                 shortest = _SHORTEST_ROW if is_idle and (stage.over or not is_far_out) else 2
                 if isinstance(term, Axis) and shortest <= factor < length(term) and _divides(factor, term):
                     return term, factor

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einkern.compiler import costs
 from einkern.compiler.measures import (
     elements,
     expressions_of,
@@ -13,14 +14,11 @@ from einkern.compiler.measures import (
     total_instructions,
     volume,
 )
-from einkern.compiler.passes.sharing import LONGEST_CHAIN
+from einkern.compiler.passes.materialise import LONGEST_CHAIN
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Apply, Expr, Load, Node, Program, Stage, Tensor
 from einkern.ir.operators import OPERATORS
 
-_WORTH_STORING = 14  # instructions that cost as much as writing a value and reading it back
-_STREAM = 5  # instructions that cost as much as reading one more full-size tensor
-_GATHER = 10
 _SMALL = 1 << 16  # elements that may be stored whatever they are made from
 
 
@@ -78,7 +76,7 @@ def _worth_storing(stage: Stage, users: list[Node | None], reductions_read_once:
     loads = traverse.loads(stage.body)
     streams = [load for load in loads if elements(load.tensor) >= size]
     gathers = [load for load in loads if any(subscript.reads for subscript in load.subscripts)]
-    work = total_instructions(stage.body) + _GATHER * len(gathers)
+    work = total_instructions(stage.body) + costs.GATHERING * len(gathers)
     nodes = traverse.subexpressions(stage.body)
     divisions = sum(affine.as_division(node) is not None for node in nodes)
     is_long = max(work, len(nodes), OPERATORS["mod"].cost * divisions) > LONGEST_CHAIN // 2
@@ -94,12 +92,12 @@ def _worth_storing(stage: Stage, users: list[Node | None], reductions_read_once:
         return True  # inlined, it would cut up the axes of a contraction, which has to pack it anyway
     if len(users) == 1 or (size > _SMALL and all(2 * elements(load.tensor) < size for load in loads)):
         return False
-    return work + _STREAM * max(len(streams) - 1, 0) >= _WORTH_STORING
+    return work + costs.EXTRA_STREAM * max(len(streams) - 1, 0) >= costs.STORING
 
 
 def _is_magnified(stage: Stage, original: Stage, users: list[Node | None]) -> bool:
     """Whether a costly stage is read through a `//` that repeats its elements, which packing would not undo."""
-    if total_instructions(stage.body) < _WORTH_STORING or not traverse.loads(stage.body):
+    if total_instructions(stage.body) < costs.STORING or not traverse.loads(stage.body):
         return False
 
     def always_computed(node: Expr) -> Sequence[Expr]:

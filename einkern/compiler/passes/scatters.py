@@ -10,19 +10,18 @@ has had, so it adds in float64 and rounds once:
 import math
 from dataclasses import replace
 
-from einkern.compiler.measures import is_static
+from einkern.compiler.measures import LONGEST_CONTRACTION, is_static
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 from einkern.ir.interpreter import interpret
 from einkern.ir.nodes import Load, Node, Program, Scatter, Symbol
 
-_LONGEST_BLOCK = 256  # terms that a float32 accumulator may take, as in a contraction
 _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
 
 def widen_long_scatters(program: Program) -> Program:
     def rule(node: Node, _: Node) -> Node | None:
-        if not isinstance(node, Scatter) or node.dtype is not FLOAT32 or _most_terms(node) <= _LONGEST_BLOCK:
+        if not isinstance(node, Scatter) or node.dtype is not FLOAT32 or _most_terms(node) <= LONGEST_CONTRACTION:
             return None
         wide = Scatter(node.shape, node.over, node.subscripts, build.cast(node.body, FLOAT64))
         axes = build.fresh_axes(node.shape)
@@ -41,7 +40,7 @@ def _most_terms(scatter: Scatter) -> int:
             free = [axis for axis in free if axis not in subscript.axes]
             extents[pivot] = 1
     most = math.prod(extents.values())
-    return min(most, _counted(scatter) or most) if most > _LONGEST_BLOCK else most
+    return min(most, _counted(scatter) or most) if most > LONGEST_CONTRACTION else most
 
 
 def _counted(scatter: Scatter) -> int | None:

@@ -10,15 +10,15 @@ import torch
 from torch import is_grad_enabled
 
 from einkern.errors import NotBuiltError, TraceError
-from einkern.interop import relatives
-from einkern.interop.halves import halves
+from einkern.interop import derived
+from einkern.interop.derived import Mask, chosen, spread
+from einkern.interop.partition import halves
 from einkern.interop.pytorch import nodes
 from einkern.interop.pytorch.memory import torch_dtype
 from einkern.interop.pytorch.private import forward_ad, transforms_are_active
 from einkern.interop.pytorch.runner import Runner, runner
 from einkern.interop.pytorch.saving import is_saving
 from einkern.interop.pytorch.sizes import are_symbolic
-from einkern.interop.relatives import Mask, chosen, spread
 from einkern.jit.arguments import Launch, Leaves, layout_of
 from einkern.jit.form import Form
 from einkern.jit.layout import Layout
@@ -102,7 +102,7 @@ def _gradients(form: Form, leaves: Sequence[Any], wanted: Mask, cotangents: Sequ
     given = tuple([cotangent is not None for cotangent in cotangents])
     if not any(given):
         return [None] * len(leaves)
-    backward = form.derived(relatives.pullback, wanted, given)
+    backward = form.derived(derived.pullback, wanted, given)
     try:
         return spread(call(backward, (*leaves, *chosen(cotangents, given))), wanted)
     except NotBuiltError:
@@ -227,9 +227,9 @@ class _Recomputed(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Any:
         leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
         given = tuple([tangent is not None for tangent in tangents[1:]])
-        return tuple(call(ctx.form.derived(relatives.pushforward, given), (*leaves, *chosen(tangents[1:], given))))
+        return tuple(call(ctx.form.derived(derived.pushforward, given), (*leaves, *chosen(tangents[1:], given))))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], job: _Job, *leaves: Any) -> Any:
-        results = job.flattened(call(job.form.derived(relatives.batched, in_dims[1:]), leaves))
+        results = job.flattened(call(job.form.derived(derived.batched, in_dims[1:]), leaves))
         return results, (0,) * len(results)

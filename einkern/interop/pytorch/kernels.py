@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from einkern.errors import EinkernError
-from einkern.interop import relatives
+from einkern.interop import derived
+from einkern.interop.derived import chosen, spread
 from einkern.interop.pytorch import nodes, saving
 from einkern.interop.pytorch.autograd import by_halves, has_tangent, layouts_of, wanted_among
 from einkern.interop.pytorch.handles import CALLEES, Callee
 from einkern.interop.pytorch.nodes import Node
 from einkern.interop.pytorch.private import below_autograd
-from einkern.interop.relatives import chosen, spread
 from einkern.runtime import cache
 
 
@@ -54,7 +54,7 @@ class _InGraph(torch.autograd.Function):
             return (None,) * (1 + len(tensors))
         is_whole = given == tuple([result.dtype.is_float for result in node.model.results])
         serve = node.form.derived(by_halves, wanted) if is_whole else nodes.plainly
-        pullback, layouts = node.form.derived(relatives.pullback, wanted, given), node.layouts_of(tensors)
+        pullback, layouts = node.form.derived(derived.pullback, wanted, given), node.layouts_of(tensors)
         return None, *spread(nodes.call(pullback, (*tensors, *seeds), layouts + layouts_of(seeds), serve), wanted)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from einkern.entries.calls import differentiable
 from einkern.errors import ShapeError, TraceError
-from einkern.interop import relatives
+from einkern.interop import derived
 from einkern.interop.pytorch import saving
 from einkern.interop.pytorch.handles import content_of, handle_for
 from einkern.interop.pytorch.memory import layout_of_tensor, torch_dtype
@@ -82,8 +82,8 @@ class Node:
         given = tuple([result.dtype.is_float for result in self._example.results])
         if any(wanted) and any(given):
             with contextlib.suppress(TraceError):  # it has none
-                pullback = self.form.derived(relatives.pullback, wanted, given)
-                variants.append(pullback.variant((*self.layouts, *relatives.chosen(self._example.results, given))))
+                pullback = self.form.derived(derived.pullback, wanted, given)
+                variants.append(pullback.variant((*self.layouts, *derived.chosen(self._example.results, given))))
         return content_of(*variants)
 
     def guard(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from einkern.compiler.cpu import shuffles
-from einkern.compiler.cpu.vectors import Vectoriser
+from einkern.compiler.cpu.vectorise import Vectoriser
 from einkern.compiler.measures import ceil_div, is_static, length
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, traverse

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from einkern.interop.relatives import Mask, linearised
+from einkern.interop.derived import Mask, linearised
 from einkern.ir import build, formulas, scans, traverse
 from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Stage, Tensor
 from einkern.jit.form import Form

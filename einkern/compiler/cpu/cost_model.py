@@ -5,23 +5,18 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from einkern.compiler.cpu.edges import in_the_middle
-from einkern.compiler.cpu.slides import Slide
-from einkern.compiler.cpu.vectors import MOST_WINDOWS, SHORTEST_TRANSPOSE
+from einkern.compiler import costs
+from einkern.compiler.cpu.peeling import in_the_middle
+from einkern.compiler.cpu.sliding_windows import SlidingWindow
+from einkern.compiler.cpu.vectorise import MOST_WINDOWS, SHORTEST_TRANSPOSE
 from einkern.compiler.layouts import ALIASING_STRIDE, Storage
 from einkern.compiler.measures import instructions, length, repeats, round_up
 from einkern.compiler.nests import Nest, Tile
-from einkern.compiler.operands import Operand
+from einkern.compiler.packing import Operand
 from einkern.ir import affine, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Load
 from einkern.ir.target import Target
 
-# Cycles, on a core that issues two vector instructions and two loads in each.
-INSTRUCTION, STORE, LATENCY, _GUARD = 0.5, 1.0, 4.0, 2.0
-_LOAD, VECTOR, _SHIFTED = 0.5, 1.0, 1.5  # a scalar; a vector, which may come from L2; one that straddles two lines
-_TAP = 0.15  # for each of the steps that a tile takes at once, since each waits for the one before
-_TRANSPOSE, _GATHER, _SCATTER = 5.0, 4.0, 6.0  # for a vector; for a lane; for a lane
-_CONFLICT, _CONFLICTING_ROWS = 2.0, 64  # for a read that goes down more than so many rows in the same cache sets
 _WIDEST_PATTERN = 8  # vectors in a tile whose lanes follow a pattern
 
 
@@ -39,27 +34,27 @@ class Work:
     period: int = 1  # a tile this wide sees the same pattern of lanes every time
     packed: Container[Expr] = ()  # the values that are only read
     is_contraction: bool = False
-    slides: list[Slide] = field(default_factory=list)
+    windows: list[SlidingWindow] = field(default_factory=list)
 
     def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0, taps: int = 1) -> float:
         compute = sum([cost * repeats(axes, instances) for axes, cost in self.compute.items()])
         memory = sum([cost * self.distinct(axes, instances) for axes, cost in self.memory.items()])
         for axes, along, cost in self.crossed:
             rows = instances.get(along, 1)
-            each = _TRANSPOSE * (1 + lanes / rows) / 2 if rows >= SHORTEST_TRANSPOSE else cost
+            each = costs.TRANSPOSE * (1 + lanes / rows) / 2 if rows >= SHORTEST_TRANSPOSE else cost
             compute += repeats(axes, instances) * each
         if any(instances.get(axis, 1) > 8 for axis in self.aliasing):
             memory *= 2
-        overhead = 0.3 + _CONFLICT * self.conflicts + _TAP * (taps > 1)
+        overhead = 0.3 + costs.CONFLICT * self.conflicts + costs.WINDOW_TAP * (taps > 1)
         # Loads that outnumber the multiply-adds also compete with them to be issued.
         loading = memory + self.is_contraction * min(max(memory - compute, 0), 0.15 * memory)
         return max(compute, loading, floor * taps) + 0.1 * (compute + memory) + overhead * taps
 
     def distinct(self, axes: frozenset[Axis], instances: dict[Axis, float]) -> float:
         """How many times a tile does the access that depends on `axes`."""
-        for slide in self.slides:
-            if slide.tap in instances and slide.load.axes == axes:
-                return repeats(axes, instances) * slide.share(instances)
+        for window in self.windows:
+            if window.tap in instances and window.load.axes == axes:
+                return repeats(axes, instances) * window.share(instances)
         return repeats(axes, instances)
 
     def alone(self, lanes: int) -> float:
@@ -68,8 +63,8 @@ class Work:
         return self.cycles(rows, lanes) / math.prod(rows.values())
 
 
-class Prices:
-    """Prices the values of `nest` with its lanes along `vector`."""
+class CostModel:
+    """CostModel the values of `nest` with its lanes along `vector`."""
 
     def __init__(self, nest: Nest, storage: Storage, target: Target, vector: Axis | None, fixed: Tile | None) -> None:
         self.nest, self.storage, self.target, self.vector, self.fixed = nest, storage, target, vector, fixed
@@ -81,23 +76,25 @@ class Prices:
         for node in traverse.postorder(roots, lambda node: () if node in packed else node.operands):
             if node in packed:
                 rows = [len(form) for form in packed[node].basis if self.vector in dict(form)]
-                work.memory[node.axes] += _LOAD if not rows else VECTOR if rows == [1] else _SHIFTED
+                work.memory[node.axes] += (
+                    costs.SCALAR_LOAD if not rows else costs.VECTOR_LOAD if rows == [1] else costs.UNALIGNED_LOAD
+                )
             elif isinstance(node, Load) and node is not total:
                 self._access(work, node.axes, self.storage.offset(node.tensor, node.subscripts), node.dtype.size)
-                work.compute[node.axes] += _GUARD * node.guarded
+                work.compute[node.axes] += costs.GUARD * node.guarded
             elif isinstance(node, Apply):
-                work.compute[node.axes] += INSTRUCTION * instructions(node)
+                work.compute[node.axes] += costs.INSTRUCTION * instructions(node)
         return work
 
     def add_store(self, work: Work) -> None:
         nest, axes = self.nest, frozenset(self.nest.axes)
-        work.memory[axes] += STORE
+        work.memory[axes] += costs.STORE
         if self.storage.is_settled(nest.tensor):
             offset = self.storage.offset(nest.tensor, nest.subscripts)
             if self.vector in axes and self.vector and not self.fixed and affine.coefficient(offset, self.vector) != 1:
-                self._across(work, axes, offset, _SCATTER)
+                self._across(work, axes, offset, costs.SCATTER)
         elif nest.reduction and self.vector in axes and self.vector not in self._natural_axes():
-            work.compute[axes] += _TRANSPOSE  # its readers will probably have to turn it
+            work.compute[axes] += costs.TRANSPOSE  # its readers will probably have to turn it
 
     def _natural_axes(self) -> list[Axis]:
         """The axes along which something read is contiguous, or else the last."""
@@ -116,12 +113,12 @@ class Prices:
         everything = frozenset(self.nest.axes + self.nest.over)
         fuses = combiner == "add" and isinstance(body, Apply) and body.op == "mul" and self.target.has_fma
         if fuses and body not in work.packed:
-            work.compute[body.axes] -= INSTRUCTION
-        work.compute[everything] += INSTRUCTION * (1 if combiner in ("add", "mul") else 2)
+            work.compute[body.axes] -= costs.INSTRUCTION
+        work.compute[everything] += costs.INSTRUCTION * (1 if combiner in ("add", "mul") else 2)
         work.is_contraction = self.reuses
-        finish.compute[everything] += INSTRUCTION
+        finish.compute[everything] += costs.INSTRUCTION
         if self.vector in self.nest.over:
-            finish.compute[frozenset(self.nest.axes)] += 3 * INSTRUCTION * math.log2(self.lanes)
+            finish.compute[frozenset(self.nest.axes)] += 3 * costs.INSTRUCTION * math.log2(self.lanes)
 
     def _access(self, work: Work, axes: frozenset[Axis], offset: Expr, itemsize: int) -> None:
         if self.vector and not self.nest.reduction and affine.coefficient(offset, self.vector) is None:
@@ -131,23 +128,23 @@ class Prices:
         work.aliasing.update(aliasing)
         vector = self.vector
         stride = affine.coefficient(offset, vector) if vector else 0
-        if self.reuses and any(axis in self.nest.over and length(axis) > _CONFLICTING_ROWS for axis in aliasing):
+        if self.reuses and any(axis in self.nest.over and length(axis) > costs.CONFLICTING_ROWS for axis in aliasing):
             work.conflicts += 1
         if vector is None or stride == 0:
-            work.memory[axes] += _LOAD
+            work.memory[axes] += costs.SCALAR_LOAD
         elif stride == 1:
             shifted = any(factor % self.lanes for axis, factor in strides.items() if axis is not vector)
-            work.memory[axes] += _SHIFTED if shifted else VECTOR
+            work.memory[axes] += costs.UNALIGNED_LOAD if shifted else costs.VECTOR_LOAD
         elif stride is not None and abs(stride) * min(length(vector), self.lanes) <= MOST_WINDOWS * self.lanes:
-            work.memory[axes] += _SHIFTED * min(abs(stride), MOST_WINDOWS)
-            work.compute[axes] += INSTRUCTION * min(abs(stride), MOST_WINDOWS)
+            work.memory[axes] += costs.UNALIGNED_LOAD * min(abs(stride), MOST_WINDOWS)
+            work.compute[axes] += costs.INSTRUCTION * min(abs(stride), MOST_WINDOWS)
         elif stride is None and (period := _period(offset, vector, self.lanes)):
             work.period = math.lcm(work.period, period)
-            work.memory[axes] += 3 * _LOAD
-            work.compute[axes] += 2 * INSTRUCTION
+            work.memory[axes] += 3 * costs.SCALAR_LOAD
+            work.compute[axes] += 2 * costs.INSTRUCTION
         else:
-            work.memory[axes] += _LOAD
-            self._across(work, axes, offset, _GATHER)
+            work.memory[axes] += costs.SCALAR_LOAD
+            self._across(work, axes, offset, costs.GATHER)
 
     def _across(self, work: Work, axes: frozenset[Axis], offset: Expr, each: float) -> None:
         assert self.vector

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from einkern.compiler import costs
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.cpu.spans import Span, Tasks
-from einkern.compiler.cpu.streams import is_stream
+from einkern.compiler.cpu.loops import Span, Tasks
+from einkern.compiler.cpu.prefetch import is_stream
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, elements, known, length, volume
 from einkern.compiler.nests import Nest
@@ -16,11 +17,10 @@ from einkern.ir.nodes import Axis, Expr, Tensor
 from einkern.ir.target import Target
 
 _MOST_REQUESTS = 4  # in one step
-_HUNGRY = 0.25  # bytes read for each cycle of the contraction; with fewer, asking costs as much as it saves
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Footprint:
     """Runs of `run` elements on a grid from `start`, each of whose `dims` is a count and a stride."""
 
     start: Expr
@@ -39,7 +39,7 @@ class Wanted:
         return affine.combine(parts)
 
 
-def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, target: Target) -> dict[Tensor, Wanted]:
+def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, target: Target) -> dict[Tensor, Footprint]:
     """What the packs of the next task read from large tensors, if `member` is the contraction to fetch it."""
     nest = member.nest
     is_longest = member is max(group.members, key=lambda other: other.nest.cycles)
@@ -49,7 +49,11 @@ def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, tar
     found = {}
     for load, region in (read for other in group.members if other.nest.role == "pack" for read in other.reads):
         tensor, itemsize = load.tensor, load.dtype.size
-        if tensor in made or not is_stream(tensor, target) or elements(tensor) * itemsize < _HUNGRY * nest.cycles:
+        if (
+            tensor in made
+            or not is_stream(tensor, target)
+            or elements(tensor) * itemsize < costs.HUNGRY_BYTES * nest.cycles
+        ):
             continue
         wanted = _in_next_task(tensor, list(map(tasks.span, region, tensor.shape)), tasks.task, storage)
         if wanted and 2 * wanted.runs * wanted.run * itemsize <= target.l2_bytes:
@@ -57,7 +61,7 @@ def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, tar
     return found
 
 
-def _in_next_task(tensor: Tensor, spans: Sequence[Span], task: Axis, storage: Storage) -> Wanted | None:
+def _in_next_task(tensor: Tensor, spans: Sequence[Span], task: Axis, storage: Storage) -> Footprint | None:
     axes = build.fresh_axes(tensor.shape)
     offset, start = storage.offset(tensor, axes), storage.offset(tensor, [span.start for span in spans])
     run = 1
@@ -72,16 +76,16 @@ def _in_next_task(tensor: Tensor, spans: Sequence[Span], task: Axis, storage: St
             dims.append((count, stride))
     if task not in start.axes or run * tensor.dtype.size < ALIGNMENT:
         return None
-    return Wanted(traverse.substitute(start, {task: affine.add(task, 1)}), run, dims)
+    return Footprint(traverse.substitute(start, {task: affine.add(task, 1)}), run, dims)
 
 
 @dataclass(frozen=True)
-class Lookahead:
+class TaskPrefetch:
     """Shares `wanted` among the tiles that `nest` has in a task. Each tile goes along its pieces as it reduces."""
 
     nest: Nest
     spans: Mapping[Axis, Span]
-    wanted: Mapping[Buffer, Wanted]
+    wanted: Mapping[Buffer, Footprint]
 
     def requests(self, values: Mapping[Axis, Expr], looped: Sequence[Axis]) -> Block:
         """For the step at `values`, of a reduction whose other axes than the `looped` ones are unrolled."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from einkern.compiler.measures import instructions, is_static, volume
-from einkern.compiler.operands import find_operands
+from einkern.compiler.packing import find_operands
 from einkern.compiler.scopes import Scopes
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Stage

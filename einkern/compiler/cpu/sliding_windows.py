@@ -15,7 +15,7 @@ from einkern.ir.nodes import Axis, Load
 _FEWEST_TAPS, _MOST_TAPS = 3, 7
 
 
-class Slide(NamedTuple):
+class SlidingWindow(NamedTuple):
     load: Load
     row: Axis
     tap: Axis
@@ -39,16 +39,16 @@ class Slide(NamedTuple):
         return sum(registers(axes) for axes in reads if axes != self.load.axes)
 
 
-def slides_of(nest: Nest, vector: Axis | None, reads: Container[frozenset[Axis]]) -> list[Slide]:
+def windows_of(nest: Nest, vector: Axis | None, reads: Container[frozenset[Axis]]) -> list[SlidingWindow]:
     """Those that a tile with its lanes along `vector` could use, among the loads whose axes are in `reads`."""
     if not nest.reduction or nest.reduction.stops or vector not in nest.axes:
         return []
     taps = [axis for axis in nest.over if is_static(axis) and _FEWEST_TAPS <= length(axis) <= _MOST_TAPS]
     loads = [load for load in traverse.loads(nest.reduction.body) if load.axes in reads] if taps else []
-    return list(find_slides(loads, [axis for axis in nest.axes if axis is not vector], taps))
+    return list(find_windows(loads, [axis for axis in nest.axes if axis is not vector], taps))
 
 
-def find_slides(loads: Iterable[Load], rows: Sequence[Axis], taps: Sequence[Axis]) -> Iterator[Slide]:
+def find_windows(loads: Iterable[Load], rows: Sequence[Axis], taps: Sequence[Axis]) -> Iterator[SlidingWindow]:
     for load in loads:
         for subscript in reversed(load.subscripts):  # so that a tie goes to the nearest neighbours
             steps = {term: abs(factor) for term, factor in affine.terms(subscript)[0]}
@@ -56,7 +56,7 @@ def find_slides(loads: Iterable[Load], rows: Sequence[Axis], taps: Sequence[Axis
                 common = math.gcd(steps[row], steps[tap])
                 is_alone = sum(not other.axes.isdisjoint((row, tap)) for other in load.subscripts) == 1
                 if is_alone and steps[row] // common < length(tap):
-                    yield Slide(load, row, tap, steps[row] // common, steps[tap] // common)
+                    yield SlidingWindow(load, row, tap, steps[row] // common, steps[tap] // common)
 
 
 def sliding_order(load: Load, axes: Sequence[Axis], points: Sequence[tuple[int, ...]]) -> list[int]:

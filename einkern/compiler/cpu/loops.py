@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from einkern.compiler.cpu.regions import FAR, Reach, most_blocks
+from einkern.compiler.cpu.bounds import FAR, Interval, most_blocks
 from einkern.ir import affine, build
 from einkern.ir.dtypes import INT64
 from einkern.ir.loops import Block, Loop, When
@@ -39,9 +39,9 @@ class Tasks:
             self.coordinates.insert(0, build.apply("mod", rest, divisor))
             rest = build.apply("floordiv", rest, divisor)
 
-    def span(self, reach: Reach, extent: Extent) -> Span:
-        size, first = int(reach.size(self.blocks)), reach.first(self.blocks)
-        moves = [(n, step * self.blocks[n]) for n, step in reach.steps if self.counts[n] != 1]
+    def span(self, interval: Interval, extent: Extent) -> Span:
+        size, first = int(interval.size(self.blocks)), interval.first(self.blocks)
+        moves = [(n, step * self.blocks[n]) for n, step in interval.steps if self.counts[n] != 1]
         origin = affine.combine([(self.coordinates[n], move) for n, move in moves], first)
         start = affine.index(build.larger(origin, 0))
         lengths = self._lengths(first, size, moves, extent)

@@ -11,7 +11,7 @@ from einkern.ir.operators import OPERATORS
 LONGEST_CHAIN = 600
 
 
-def name_shared_values(program: Program) -> Program:
+def materialise_shared_values(program: Program) -> Program:
     order = traverse.nodes(*program.results)
     shared, home = _find_shared(order)
     shared |= _epilogues(order)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from einkern.compiler import costs
+from einkern.compiler.cpu.bounds import Region
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.cpu.regions import Region
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, elements, known, length, volume
 from einkern.compiler.nests import Nest
@@ -14,15 +15,11 @@ from einkern.ir.loops import ALIGNMENT, STREAMING_BYTES, Block, Buffer, Fetch, P
 from einkern.ir.nodes import Expr, Tensor
 from einkern.ir.target import Target
 
-_AHEAD = 12 << 10  # bytes
-_LONG_RUN = 4 << 10  # bytes, beside which a ragged end costs nothing
-_HIDES_MEMORY = 32  # steps of a tile that outlast a cache miss
-
-Leads = Mapping[Buffer, int]  # how many elements ahead of each access to ask for
+Distances = Mapping[Buffer, int]  # how many elements ahead of each access to ask for
 
 
 def find_streams(member: Member, group: Group, storage: Storage, target: Target, streaming: bool) -> dict[Tensor, int]:
-    """The large tensors that `member` is the first of its task to go through, each with its lead."""
+    """The large tensors that `member` is the first of its task to go through, each with its prefetch distance."""
     if member.nest.reuses:
         return {}
     earlier = group.members[: group.members.index(member)]
@@ -31,7 +28,7 @@ def find_streams(member: Member, group: Group, storage: Storage, target: Target,
     if member.stored and not streaming:
         touched.append((member.nest.tensor, member.written))
     return {
-        tensor: _lead(tensor, region, group, storage)
+        tensor: _distance(tensor, region, group, storage)
         for tensor, region in touched
         if tensor not in near and is_stream(tensor, target)
     }
@@ -51,8 +48,8 @@ def bypasses_cache(member: Member, group: Group, storage: Storage, target: Targe
         return False
     size, offset = nest.tensor.dtype.size, storage.offset(nest.tensor, nest.subscripts)
     rows = math.prod(tile.sizes.values()) // tile.size(tile.vector)
-    run = min(member.reaches[tile.vector].size(group.blocks), length(tile.vector))
-    is_whole = run * size >= _LONG_RUN or (run * size >= 2 * ALIGNMENT and run % tile.lanes == 0)
+    run = min(member.bounds[tile.vector].size(group.blocks), length(tile.vector))
+    is_whole = run * size >= costs.LONG_STORE_BYTES or (run * size >= 2 * ALIGNMENT and run % tile.lanes == 0)
     row_start = affine.subtract(offset, tile.vector)
     return rows <= 2 and is_whole and tile.vector not in row_start.axes and _is_aligned(row_start, size)
 
@@ -67,9 +64,9 @@ def _is_aligned(offset: Expr, itemsize: int) -> bool:
     return affine.common_factor(offset) * itemsize % STREAMING_BYTES == 0
 
 
-def _lead(tensor: Tensor, region: Region, group: Group, storage: Storage) -> int:
+def _distance(tensor: Tensor, region: Region, group: Group, storage: Storage) -> int:
     """Further along a long run of memory; or, where runs are short, the same place in a later run."""
-    ahead, run, stride, is_cut = _AHEAD // tensor.dtype.size, 1, 1, False
+    ahead, run, stride, is_cut = costs.PREFETCH_BYTES // tensor.dtype.size, 1, 1, False
     for dim in reversed(storage.layout(tensor).order):
         whole = known(tensor.shape[dim])
         part = min(int(region[dim].size(group.blocks)), whole)
@@ -79,23 +76,23 @@ def _lead(tensor: Tensor, region: Region, group: Group, storage: Storage) -> int
     return ahead
 
 
-def ahead_of(values: Iterable[Expr], writes: Iterable[Write], leads: Leads) -> Block:
+def ahead_of(values: Iterable[Expr], writes: Iterable[Write], distances: Distances) -> Block:
     """One request for each line of a stream that `values` read or `writes` write."""
-    if not leads:
+    if not distances:
         return ()
     accesses = [(n.buffer, n.offset, n.lanes) for n in traverse.subexpressions(*values) if isinstance(n, Fetch)]
     accesses += [(write.buffer, write.offset, write.value.lanes) for write in writes]
     lines: dict[object, tuple[Buffer, Expr]] = {}
     for buffer, offset, lanes in accesses:
-        if buffer in leads and offset.lanes == 1 < lanes:
+        if buffer in distances and offset.lanes == 1 < lanes:
             terms, start = affine.terms(offset)
-            lines[buffer, terms, start * buffer.dtype.size // ALIGNMENT] = buffer, affine.add(offset, leads[buffer])
+            lines[buffer, terms, start * buffer.dtype.size // ALIGNMENT] = buffer, affine.add(offset, distances[buffer])
     return (Prefetch(tuple(lines.values())),) if lines else ()
 
 
 def before_reducing(nest: Nest, writes: Iterable[Write], target: Target) -> Block:
     """A long reduction gives the lines that it will write time to arrive, where a burst of stores would wait."""
-    if volume(nest.over) < _HIDES_MEMORY or 4 * elements(nest.tensor) * nest.tensor.dtype.size < target.l2_bytes:
+    if volume(nest.over) < costs.MISS_STEPS or 4 * elements(nest.tensor) * nest.tensor.dtype.size < target.l2_bytes:
         return ()
     rows = [
         write for write in writes if write.buffer.space != "scratch" and write.offset.lanes == 1 < write.value.lanes

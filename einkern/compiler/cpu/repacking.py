@@ -1,15 +1,13 @@
 """Operands that are cheap to read where they lie, but that a reduction finds faster in a copy in another order."""
 
+from einkern.compiler import costs
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import volume
 from einkern.compiler.nests import Nest, Tile
-from einkern.compiler.operands import Operand
+from einkern.compiler.packing import Operand
 from einkern.ir import affine, traverse
 from einkern.ir.loops import ALIGNMENT
 from einkern.ir.target import Target
-
-_PANEL_REUSE, _ROW_REUSE = 24, 96  # reads of each element that repay the copy
-_COPYING, _TRANSPOSING = 0.5, 1.5  # cycles for an element
 
 
 def takes_panel(operand: Operand, nest: Nest, tile: Tile) -> bool:
@@ -42,12 +40,12 @@ def jumps(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Ta
 def is_better_copied(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Target) -> bool:
     reuse = volume(nest.axes + nest.over) // operand.footprint
     if takes_panel(operand, nest, tile):
-        return reuse >= _PANEL_REUSE or is_prepared(operand, nest, storage)
-    return reuse >= _ROW_REUSE and jumps(operand, nest, tile, storage, target)
+        return reuse >= costs.PANEL_REUSE or is_prepared(operand, nest, storage)
+    return reuse >= costs.ROW_REUSE and jumps(operand, nest, tile, storage, target)
 
 
 def copying_cycles(operand: Operand, nest: Nest, tile: Tile, storage: Storage) -> float:
-    each = _COPYING if tile.vector in operand.value.axes else _TRANSPOSING
+    each = costs.COPY if tile.vector in operand.value.axes else costs.TRANSPOSING_COPY
     return 0.0 if is_prepared(operand, nest, storage) else each * operand.footprint
 
 

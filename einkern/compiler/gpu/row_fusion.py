@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from einkern.compiler.gpu.accumulators import Accumulators, finished, target_of
+from einkern.compiler.gpu.cooperative import reads_along_reduction
 from einkern.compiler.gpu.emitter import THREADS, Emitter, at
 from einkern.compiler.gpu.memory import Memory, power_of_two, unravel
-from einkern.compiler.gpu.teams import reads_along_reduction
 from einkern.compiler.measures import ceil_div, elements, extent_of, is_static, known, length, round_up, volume
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
@@ -30,7 +30,7 @@ _MOST_MEMBERS = 12
 _MOST_PRELOADS = 6
 
 
-def can_sweep(nest: Nest, memory: Memory) -> bool:
+def can_fuse_rows(nest: Nest, memory: Memory) -> bool:
     """Whether `nest` streams through memory in order, with nothing to gain from a tile."""
     if nest.colliding is not None:
         return False
@@ -45,7 +45,7 @@ def can_sweep(nest: Nest, memory: Memory) -> bool:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class RowKernel:
     members: tuple[Nest, ...]
     scan: Scan | None = None  # whose whole loop runs within the kernel
 
@@ -82,8 +82,8 @@ class Sweep:
                 return unravel(row, axes[:cut]) | unravel(column, axes[cut:])
         return unravel(affine.add(affine.multiply(row, self.width), column), axes)
 
-    def join(self, nest: Nest, memory: Memory) -> Sweep | None:
-        joined = Sweep((*self.members, nest))
+    def join(self, nest: Nest, memory: Memory) -> RowKernel | None:
+        joined = RowKernel((*self.members, nest))
         if len(joined.members) > _MOST_MEMBERS or not joined._has_one_shape() or not joined._is_private(memory):
             return None
         # Strangers may share a launch, but must not be bent to each other's rows.
@@ -151,21 +151,21 @@ def _team_for(runs: int, run_length: int) -> int:
 class _Writer:
     """A thread takes `steps` runs of neighbouring points, and the runs of neighbouring threads adjoin."""
 
-    def __init__(self, sweep: Sweep, memory: Memory, stored: Set[Tensor]) -> None:
-        self.sweep, self.memory, self.stored = sweep, memory, stored
-        self.kept = sweep.kept_in_registers()
+    def __init__(self, kernel: RowKernel, memory: Memory, stored: Set[Tensor]) -> None:
+        self.kernel, self.memory, self.stored = kernel, memory, stored
+        self.kept = kernel.kept_in_registers()
         self.lane = Axis("lane", self._run_length())
-        self.row, self.run = Axis("row", sweep.rows), Axis("run", affine.quotient(sweep.width, length(self.lane)))
+        self.row, self.run = Axis("row", kernel.rows), Axis("run", affine.quotient(kernel.width, length(self.lane)))
         self.column = affine.combine([(self.run, length(self.lane)), (self.lane, 1)])
         self.registers: dict[Tensor, Expr] = {}
         self.preloaded: dict[Expr, Expr] = {}
 
         rows, runs = length(self.row), length(self.run)
-        if sweep.has_rows:
+        if kernel.has_rows:
             self.team = _team_for(runs, length(self.lane))
             threads = max(self.team, min(THREADS // 2, max(power_of_two(rows) * self.team, WARP)))
             self.step = Axis("step", affine.pieces(self.run.extent, self.team))
-            self.code = code = Emitter(memory, affine.pieces(sweep.rows, threads // self.team), threads)
+            self.code = code = Emitter(memory, affine.pieces(kernel.rows, threads // self.team), threads)
             self.member = affine.mod(code.thread, self.team)
             self.which_row = affine.combine(
                 [(code.block, threads // self.team), (affine.floordiv(code.thread, self.team), 1)]
@@ -178,36 +178,36 @@ class _Writer:
             self.code = code = Emitter(memory, affine.pieces(self.run.extent, each), threads)
             self.member = self.which_row = affine.index(0)
             self.which_run = affine.combine([(code.block, each), (self.step, threads), (code.thread, 1)])
-        self.holds_rows = len(self.kept) == len(sweep.members) and is_static(self.step)
+        self.holds_rows = len(self.kept) == len(kernel.members) and is_static(self.step)
 
     def write(self) -> Emitter:
-        sweep, code = self.sweep, self.code
-        with code.recur(sweep.scan.step, sweep.scan.length) if sweep.scan else nullcontext():
+        kernel, code = self.kernel, self.code
+        with code.recur(kernel.scan.step, kernel.scan.length) if kernel.scan else nullcontext():
             if self.holds_rows:
                 self._preload()
-            for position, nest in enumerate(sweep.members):
+            for position, nest in enumerate(kernel.members):
                 is_read = any(
-                    load.tensor is nest.tensor for later in sweep.members[position + 1 :] for load in later.loads()
+                    load.tensor is nest.tensor for later in kernel.members[position + 1 :] for load in later.loads()
                 )
-                (self._wide if sweep.is_wide(nest) else self._narrow)(nest, is_read and nest.tensor in self.kept)
-            if sweep.scan and self.team > WARP:
+                (self._wide if kernel.is_wide(nest) else self._narrow)(nest, is_read and nest.tensor in self.kept)
+            if kernel.scan and self.team > WARP:
                 code.add(Barrier())
         return code
 
     def notes(self) -> str:
         notes = f"a thread takes {self.step.extent} x {length(self.lane)} neighbouring elements"
-        if self.sweep.has_rows:
-            notes += f"; {self.team} threads share each row of {self.sweep.width}"
+        if self.kernel.has_rows:
+            notes += f"; {self.team} threads share each row of {self.kernel.width}"
         return notes + (
-            f"; all {self.sweep.scan.length} steps of the scan run in one launch" if self.sweep.scan else ""
+            f"; all {self.kernel.scan.length} steps of the scan run in one launch" if self.kernel.scan else ""
         )
 
     def _run_length(self) -> int:
-        members, points = self.sweep.members, known(self.sweep.points)
+        members, points = self.kernel.members, known(self.kernel.points)
         touched = [load.tensor for nest in members for load in nest.loads() if load.tensor not in self.kept]
         touched += [nest.tensor for nest in members if nest.tensor in self.stored]
         itemsize = max((tensor.dtype.size for tensor in touched if 2 * elements(tensor) > points), default=4)
-        return min(self.sweep._longest_run(), max(VECTOR_BYTES // itemsize, 4))
+        return min(self.kernel._longest_run(), max(VECTOR_BYTES // itemsize, 4))
 
     @contextmanager
     def _each_run(self, then: Callable[[Expr], None] = lambda _: None) -> Iterator[None]:
@@ -218,14 +218,14 @@ class _Writer:
             then(self.step)
 
     def _values(self, nest: Nest) -> dict[Axis, Expr]:
-        return self.sweep.values(nest, self.row, self.column)
+        return self.kernel.values(nest, self.row, self.column)
 
     def _preload(self) -> None:
         """Starts the main loads together, and makes each serve all the members that use it."""
-        made = {nest.tensor for nest in self.sweep.members}
+        made = {nest.tensor for nest in self.kernel.members}
         uses = Counter(
             load
-            for nest in self.sweep.members
+            for nest in self.kernel.members
             for original in nest.loads()
             if original.tensor not in made and not any(subscript.reads for subscript in original.subscripts)
             if isinstance(load := traverse.substitute(original, self._values(nest)), Load) and self.run in load.axes
@@ -263,7 +263,7 @@ class _Writer:
             )
 
     def _put(self, nest: Nest, value: Expr, values: dict[Axis, Expr], held_by: list[Axis] | None, stores: Expr) -> None:
-        code, local = self.code, [self.lane] if self.sweep.is_wide(nest) else []
+        code, local = self.code, [self.lane] if self.kernel.is_wide(nest) else []
         if held_by is not None:
             held = code.registers(f"own_{self.memory.buffer(nest.tensor).name}", value.dtype, held_by)
             code.assign(held, value, local)

@@ -6,17 +6,13 @@ cache. Chunks follow from shapes alone, so the result is the same on any number 
 
 from dataclasses import replace
 
+from einkern.compiler import costs
 from einkern.compiler.measures import elements, has_reuse, is_static, is_total, length, nominal_stride, volume
 from einkern.compiler.passes.inlining import guard_loads, zero_outside
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Axis, Extent, Node, Program, Scatter, Stage, Tensor, identity_of
 
-_TASK = 1 << 15  # points that are worth a task of their own
-_ENOUGH_ROWS = 32  # outputs that keep the threads busy without splitting
-_LONGEST_CONTRACTION, _CONTRACTION_CHUNK = 5000, 1024
 _TALLEST_STRIP, _STRIP_WIDTH = 1024, 32
-_LONG_RUN = 512  # points beside which one more partial result costs nothing
-_FEWEST_ROWS = 32  # in a chunk, so that partial results are a small part of the traffic
 
 
 def split_long_reductions(program: Program) -> Program:
@@ -43,7 +39,7 @@ def _spread_out(program: Program) -> set[Tensor]:
 
 def _split_stage(stage: Stage, is_spread: bool) -> Stage | None:
     outputs, span = volume(stage.axes), volume(stage.over)
-    if outputs * span < 4 * _TASK:
+    if outputs * span < 4 * costs.TASK_POINTS:
         return None
     largest = max(traverse.loads(stage.body), key=lambda load: elements(load.tensor), default=None)
     stride = {axis: nominal_stride(largest, axis) if largest else 0 for axis in (*stage.axes, *stage.over)}
@@ -51,17 +47,17 @@ def _split_stage(stage: Stage, is_spread: bool) -> Stage | None:
     # The outputs that lie, in memory, between one step of the reduction and the next.
     nearest = min((stride[axis] for axis in over if stride[axis]), default=0)
     between = volume(axis for axis in stage.axes if 0 < stride[axis] < nearest)
-    if has_reuse(stage.body, (*stage.axes, *stage.over)) and outputs >= _ENOUGH_ROWS:
-        chunk = _CONTRACTION_CHUNK if span > _LONGEST_CONTRACTION else span
-    elif outputs // between >= _ENOUGH_ROWS:
+    if has_reuse(stage.body, (*stage.axes, *stage.over)) and outputs >= costs.ENOUGH_OUTPUTS:
+        chunk = costs.CONTRACTION_CHUNK if span > costs.LONG_CONTRACTION else span
+    elif outputs // between >= costs.ENOUGH_OUTPUTS:
         # Cut where it jumps over other outputs, it goes through memory in order, as its neighbours probably do.
         farthest = max(stride[axis] for axis in stage.axes)
         run = volume(axis for axis in over if stride[axis] < farthest)
-        return in_chunks(stage, over, run) if _LONG_RUN <= run < span else None
-    elif is_spread and span <= _TALLEST_STRIP and outputs >= _ENOUGH_ROWS * _STRIP_WIDTH:
+        return in_chunks(stage, over, run) if costs.LONG_RUN <= run < span else None
+    elif is_spread and span <= _TALLEST_STRIP and outputs >= costs.ENOUGH_OUTPUTS * _STRIP_WIDTH:
         chunk = span  # a strip of whole columns stays in cache for its readers
     else:
-        chunk = max(_TASK // between, _FEWEST_ROWS)
+        chunk = max(costs.TASK_POINTS // between, costs.FEWEST_CHUNK_ROWS)
     return in_chunks(stage, over, chunk) if span >= 4 * chunk else None
 
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from einkern.compiler.gpu.contractions import as_contraction
+from einkern.compiler.gpu.cooperative import reads_along_reduction
 from einkern.compiler.gpu.emitter import PROCESSORS
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.planning import in_memory_order
-from einkern.compiler.gpu.sweeps import LONGEST_HELD_ROW
-from einkern.compiler.gpu.teams import reads_along_reduction
+from einkern.compiler.gpu.row_fusion import LONGEST_HELD_ROW
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, volume
 from einkern.compiler.nests import Nest, Reduction
-from einkern.compiler.passes.partials import in_chunks, split_scatter
+from einkern.compiler.passes.split_reductions import in_chunks, split_scatter
 from einkern.ir import traverse
 from einkern.ir.nodes import Load, Node, Program, Scatter, Stage
 

@@ -37,21 +37,21 @@ def _lane_cost(loads: list[Load], axis: Axis, memory: Memory) -> float:
 
 
 @dataclass(frozen=True)
-class Teams:
+class Cooperative:
     nest: Nest
     order: tuple[Axis, ...]  # of the outputs; the last varies fastest from thread to thread
     sizes: Sizes  # of the tile, and of one step of the reduction
     along: bool  # the members of a team are neighbouring lanes
 
     @staticmethod
-    def of(nest: Nest, memory: Memory) -> "Teams":
+    def of(nest: Nest, memory: Memory) -> "Cooperative":
         loads = traverse.loads(nest.reduction.body if nest.reduction else nest.value)
         along = volume(nest.over) >= _SHORTEST_ROW and reads_along_reduction(nest, memory)
         order = nest.axes
         if nest.reduction and order and not along:
             fastest = min(reversed(order), key=lambda axis: _lane_cost(loads, axis, memory))
             order = (*(axis for axis in order if axis is not fastest), fastest)
-        return Teams(nest, order, _choose_sizes(nest, loads, order, along, memory), along)
+        return Cooperative(nest, order, _choose_sizes(nest, loads, order, along, memory), along)
 
     @property
     def tiles(self) -> Extent:

@@ -6,15 +6,23 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from einkern.compiler.cpu import shuffles
-from einkern.compiler.cpu.lookahead import Lookahead
+from einkern.compiler.cpu.loops import repeat, tails, when
 from einkern.compiler.cpu.masks import may_use
-from einkern.compiler.cpu.phases import evaluate_in_phases
-from einkern.compiler.cpu.slides import find_slides, sliding_order
-from einkern.compiler.cpu.spans import repeat, tails, when
-from einkern.compiler.cpu.streams import Leads, ahead_of, before_reducing, can_stream
-from einkern.compiler.cpu.vectors import Locate, Vectoriser
+from einkern.compiler.cpu.polyphase import evaluate_in_phases
+from einkern.compiler.cpu.prefetch import Distances, ahead_of, before_reducing, can_stream
+from einkern.compiler.cpu.sliding_windows import find_windows, sliding_order
+from einkern.compiler.cpu.task_prefetch import TaskPrefetch
+from einkern.compiler.cpu.vectorise import Locate, Vectoriser
 from einkern.compiler.elementary import expand
-from einkern.compiler.measures import ceil_div, is_static, length, total_instructions, volume
+from einkern.compiler.measures import (
+    LONGEST_CONTRACTION,
+    LONGEST_SUM,
+    ceil_div,
+    is_static,
+    length,
+    total_instructions,
+    volume,
+)
 from einkern.compiler.nests import Nest, Reduction
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import FLOAT32
@@ -22,9 +30,6 @@ from einkern.ir.loops import Assign, Block, Register, Reload, Statement, Store, 
 from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, identity_of
 from einkern.ir.target import Target
 
-# How many terms a float32 accumulator takes before it is added to another and starts again. Where operands are
-# reused, every register holds an accumulator and the others live in memory, so that happens less often.
-_LONGEST_SUM, _LONGEST_CONTRACTION = 64, 256
 _UNROLLED_INSTRUCTIONS = 160
 _UNROLLED_CONTRACTION = 170  # even if it fills the registers: loops of a few steps would add a fifth to its work
 _SMALL_WINDOW = 9  # a reduction this short is always unrolled, so that its tests on indices fold
@@ -44,12 +49,18 @@ class _Level:
     restarts: bool = False  # each step sums into fresh accumulators
 
 
-class TileWriter:
+class Microkernel:
     def __init__(
-        self, nest: Nest, locate: Locate, target: Target, leads: Leads, streaming: bool, lookahead: Lookahead | None
+        self,
+        nest: Nest,
+        locate: Locate,
+        target: Target,
+        distances: Distances,
+        streaming: bool,
+        prefetch: TaskPrefetch | None,
     ) -> None:
         self.nest, self.locate, self.target = nest, locate, target
-        self.leads, self.streaming, self.lookahead = leads, streaming, lookahead
+        self.distances, self.streaming, self.prefetch = distances, streaming, prefetch
         self.value = self._expand(nest.value)
         self.subscripts = [self._expand(subscript) for subscript in nest.subscripts]
         if nest.reduction:
@@ -87,7 +98,7 @@ class TileWriter:
                     return When(test, store(one)), When(build.apply("not", test), store(other))
             results = evaluate_in_phases(value, vectors, tile.period) if tile.period else vectors.evaluate(value)
             writes = vectors.writes(nest.tensor, subscripts, guard, results)
-            ahead = ahead_of([write.value for write in writes], writes, self.leads)
+            ahead = ahead_of([write.value for write in writes], writes, self.distances)
             last = Store(tuple(writes), self.streaming and all(map(can_stream, writes)))
             return (*before_reducing(nest, writes, self.target), *statements, *ahead, last)
 
@@ -105,10 +116,10 @@ class TileWriter:
 
 
 class _Accumulation:
-    def __init__(self, writer: TileWriter, reduction: Reduction, finish: Vectoriser, corner: Values) -> None:
-        self.lookahead, self.corner = writer.lookahead, corner
+    def __init__(self, writer: Microkernel, reduction: Reduction, finish: Vectoriser, corner: Values) -> None:
+        self.prefetch, self.corner = writer.prefetch, corner
         self.terms, self.reduction, self.finish, self.nest = writer.terms, reduction, finish, writer.nest
-        tile, self.leads = writer.nest.tile, writer.leads
+        tile, self.distances = writer.nest.tile, writer.distances
         self.across = tile.vector if tile.vector in reduction.over else None  # lanes along the reduction
         self.copies = ceil_div(tile.size(self.across), tile.lanes) if self.across else 1
         self.count = len(finish.points) * self.copies
@@ -139,7 +150,7 @@ class _Accumulation:
     def _levels(self) -> list[_Level]:
         """The loops, outermost first, cut so that no float32 accumulator takes too many terms."""
         reduction, tile = self.reduction, self.nest.tile
-        limit = _LONGEST_CONTRACTION if self.nest.reuses else _LONGEST_SUM
+        limit = LONGEST_CONTRACTION if self.nest.reuses else LONGEST_SUM
         is_short = self.nest.reuses and is_static(*reduction.over) and volume(reduction.over) <= 3 * limit
         blocked = reduction.combiner == "add" and reduction.body.dtype is FLOAT32 and not is_short
         levels, chain = [], self.taps
@@ -153,7 +164,7 @@ class _Accumulation:
                     inner = replace(level, count=ceil_div(level.count, pieces), is_outermost=False)
                     levels.append(inner)
                     level = replace(level, stride=level.stride * inner.count, count=ceil_div(level.count, inner.count))
-                level, chain, limit = replace(level, restarts=True), 1, _LONGEST_SUM
+                level, chain, limit = replace(level, restarts=True), 1, LONGEST_SUM
             levels.append(level)
             chain *= max(level.count, 1)
         return levels[::-1]
@@ -188,12 +199,12 @@ class _Accumulation:
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
 
     def _requests(self, levels: list[_Level], values: Values) -> Block:
-        """The lookahead's, if the first of `levels` is the innermost that stays a loop."""
+        """The prefetches for the next task, if the first of `levels` is the innermost that stays a loop."""
         level, inner = levels[0], levels[1:]
-        if not self.lookahead or self._unrolls(levels) or (inner and not self._unrolls(inner)):
+        if not self.prefetch or self._unrolls(levels) or (inner and not self._unrolls(inner)):
             return ()
         outer = self.reduction.over[: self.reduction.over.index(level.axis) + 1]
-        return self.lookahead.requests({**values, **self.corner}, [axis for axis in outer if axis is not self.tap])
+        return self.prefetch.requests({**values, **self.corner}, [axis for axis in outer if axis is not self.tap])
 
     def _unrolls(self, levels: list[_Level]) -> bool:
         steps = self.taps
@@ -216,8 +227,8 @@ class _Accumulation:
         vectors = Vectoriser(rows, lane, self.nest.tile.lanes, finish.locate, finish.target, active or finish.limit)
         terms = [traverse.substitute(term, values) for term in self.terms]
         factors, loads = list(zip(*map(vectors.evaluate, terms), strict=True)), traverse.loads(*terms)
-        if self.tap and lane and (slide := next(find_slides(loads, rows[1:], rows[:1]), None)):
-            order = sliding_order(slide.load, (*rows, lane), vectors.points)
+        if self.tap and lane and (window := next(find_windows(loads, rows[1:], rows[:1]), None)):
+            order = sliding_order(window.load, (*rows, lane), vectors.points)
         else:
             order = vectors.streaming_order(loads)
         per_row = len(vectors.points) // len(finish.points) if self.across else 1
@@ -229,7 +240,7 @@ class _Accumulation:
             sums[register] = build.where(vectors.active(vectors.points[n]), after, before) if self.across else after
             targets.append(register)
             updates.append(sums[register])
-        return (*ahead_of(updates, (), self.leads), _assign(targets, updates))
+        return (*ahead_of(updates, (), self.distances), _assign(targets, updates))
 
 
 def is_window(nest: Nest) -> bool:

@@ -9,10 +9,10 @@ from einkern.compiler.measures import ceil_div
 from einkern.ir import affine
 from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent
 
-FAR = 1 << 24  # a reach this long is that of a dynamic axis
+FAR = 1 << 24  # an interval this long is that of a dynamic axis
 
 
-class Reach(NamedTuple):
+class Interval(NamedTuple):
     """The indices `sum(step * root[n] for n, step in steps) + (low to high)`, as `root` runs over a block."""
 
     steps: tuple[tuple[int, int], ...]
@@ -20,8 +20,8 @@ class Reach(NamedTuple):
     high: int
 
     @staticmethod
-    def whole(extent: Extent) -> Reach:
-        return Reach((), 0, affine.greatest(extent) - 1)
+    def whole(extent: Extent) -> Interval:
+        return Interval((), 0, affine.greatest(extent) - 1)
 
     def size(self, blocks: Sequence[float]) -> float:
         size: float = self.high - self.low + 1
@@ -33,17 +33,17 @@ class Reach(NamedTuple):
         """The least index, in the first block."""
         return self.low + sum(min(step, 0) * (blocks[n] - 1) for n, step in self.steps)
 
-    def within(self, blocks: Sequence[Reach]) -> Reach:
+    def within(self, blocks: Sequence[Interval]) -> Interval:
         """The same indices in terms of another root, under which this one's axes cover `blocks`."""
-        return _sum([(Reach((), self.low, self.high), 1), *((blocks[n], step) for n, step in self.steps)], 0)
+        return _sum([(Interval((), self.low, self.high), 1), *((blocks[n], step) for n, step in self.steps)], 0)
 
-    def union(self, other: Reach, extent: Extent) -> Reach:
+    def union(self, other: Interval, extent: Extent) -> Interval:
         if self.steps != other.steps:
-            return Reach.whole(extent)
-        return Reach(self.steps, min(self.low, other.low), max(self.high, other.high))
+            return Interval.whole(extent)
+        return Interval(self.steps, min(self.low, other.low), max(self.high, other.high))
 
     def partitions(self, extent: Extent, roots: Sequence[Extent], blocks: Sequence[int], counts: Sequence[int]) -> bool:
-        """Whether the blocks along its own axes reach each of `extent` indices exactly once."""
+        """Whether the blocks along its own axes cover each of `extent` indices exactly once."""
         covered: Extent = int(self.size(blocks))
         for move, n in sorted((step * blocks[n], n) for n, step in self.steps if counts[n] > 1):
             if move != covered:
@@ -57,43 +57,45 @@ class Reach(NamedTuple):
         return first <= 0 and affine.subtract(affine.add(first, covered), extent).bounds[0] >= 0
 
 
-Region = tuple[Reach, ...]  # one for each dimension
+Region = tuple[Interval, ...]  # one for each dimension
 
 
-def reach_of(subscript: Expr, reaches: Mapping[Axis, Reach], extent: Extent) -> Reach:
-    """Where `subscript` goes when some of its axes stay within `reaches`, and the others do not."""
-    if isinstance(subscript, Axis) and subscript in reaches:
-        return reaches[subscript]
+def interval_of(subscript: Expr, bounds: Mapping[Axis, Interval], extent: Extent) -> Interval:
+    """Where `subscript` goes when some of its axes stay within `bounds`, and the others do not."""
+    if isinstance(subscript, Axis) and subscript in bounds:
+        return bounds[subscript]
     terms, offset = affine.terms(subscript)
-    parts = [(reaches[t] if isinstance(t, Axis) and t in reaches else Reach((), *t.bounds), n) for t, n in terms]
-    reach = _sum(parts, offset)
-    is_local = reach.high - reach.low < min(affine.greatest(extent) - 1, FAR) and affine.cannot_overflow(subscript)
-    return reach if is_local else Reach.whole(extent)
+    parts = [(bounds[t] if isinstance(t, Axis) and t in bounds else Interval((), *t.bounds), n) for t, n in terms]
+    interval = _sum(parts, offset)
+    is_local = interval.high - interval.low < min(affine.greatest(extent) - 1, FAR) and affine.cannot_overflow(
+        subscript
+    )
+    return interval if is_local else Interval.whole(extent)
 
 
-def align(region: Region, wanted: Region, extents: Sequence[Extent]) -> list[Reach]:
+def align(region: Region, wanted: Region, extents: Sequence[Extent]) -> list[Interval]:
     """The part of each root axis for which `region` moves from task to task as `wanted` does under another root."""
-    blocks = [Reach.whole(extent) for extent in extents]
-    for reach, goal in zip(region, wanted, strict=True):
+    blocks = [Interval.whole(extent) for extent in extents]
+    for interval, goal in zip(region, wanted, strict=True):
         rest = goal.steps
-        for n, factor in sorted(reach.steps, key=lambda pair: -pair[1]):
+        for n, factor in sorted(interval.steps, key=lambda pair: -pair[1]):
             steps = tuple((m, step // factor) for m, step in rest if step > 0 < factor and step % factor == 0)
             if steps:
-                blocks[n] = Reach(steps, 0, min(step for _, step in steps) - 1)
+                blocks[n] = Interval(steps, 0, min(step for _, step in steps) - 1)
                 rest = tuple(pair for pair in rest if pair[0] not in dict(steps))
     return blocks
 
 
-def _sum(parts: Sequence[tuple[Reach, int]], offset: int) -> Reach:
+def _sum(parts: Sequence[tuple[Interval, int]], offset: int) -> Interval:
     low, high, steps = offset, offset, dict[int, int]()
-    for reach, factor in parts:
-        low += factor * (reach.low if factor > 0 else reach.high)
-        high += factor * (reach.high if factor > 0 else reach.low)
-        for n, step in reach.steps:
-            if steps.get(n, 0) * factor * step < 0:  # moving against each other, they reach further than their sum
-                return Reach((), -MAX_EXTENT, MAX_EXTENT)
+    for interval, factor in parts:
+        low += factor * (interval.low if factor > 0 else interval.high)
+        high += factor * (interval.high if factor > 0 else interval.low)
+        for n, step in interval.steps:
+            if steps.get(n, 0) * factor * step < 0:  # moving against each other, they go further than their sum
+                return Interval((), -MAX_EXTENT, MAX_EXTENT)
             steps[n] = steps.get(n, 0) + factor * step
-    return Reach(tuple(sorted(steps.items())), low, high)
+    return Interval(tuple(sorted(steps.items())), low, high)
 
 
 def stays_within(read: Region, written: Region, counts: Sequence[int]) -> bool:
@@ -110,7 +112,9 @@ def is_partition(
     region: Region, shape: Sequence[Extent], roots: Sequence[Extent], blocks: Sequence[int], counts: Sequence[int]
 ) -> bool:
     """Whether the tasks, between them, cover each element of a tensor exactly once. `counts` is `most_blocks`."""
-    moving = sorted(n for reach in region for n, _ in reach.steps if counts[n] > 1)
+    moving = sorted(n for interval in region for n, _ in interval.steps if counts[n] > 1)
     if moving != [n for n, count in enumerate(counts) if count > 1]:
         return False
-    return all(reach.partitions(extent, roots, blocks, counts) for reach, extent in zip(region, shape, strict=True))
+    return all(
+        interval.partitions(extent, roots, blocks, counts) for interval, extent in zip(region, shape, strict=True)
+    )

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
+from einkern.compiler.cpu.bounds import Interval
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.cpu.regions import Reach
 from einkern.compiler.nests import Nest, Recurrence
 from einkern.ir import traverse
 from einkern.ir.nodes import Axis
@@ -21,14 +21,14 @@ def as_one_group(loop: Recurrence) -> Group | None:
         return None
     root, links = nests[-1], _links(nests)
     group = replace(Group.of(root), scan=loop.scan)
-    follows: dict[Hashable, Reach] = {}
-    for axis, reach in group.members[0].reaches.items():
+    follows: dict[Hashable, Interval] = {}
+    for axis, interval in group.members[0].bounds.items():
         start: list[Hashable] = [axis]
-        follows.update(dict.fromkeys(traverse.postorder(start, links.__getitem__), reach))
+        follows.update(dict.fromkeys(traverse.postorder(start, links.__getitem__), interval))
     for nest in reversed(nests[:-1]):
         if not nest.movable:
-            reaches = {axis: follows.get(axis, Reach.whole(axis.extent)) for axis in nest.axes}
-            group = group.with_member(Member(nest, reaches, stored=True))
+            bounds = {axis: follows.get(axis, Interval.whole(axis.extent)) for axis in nest.axes}
+            group = group.with_member(Member(nest, bounds, stored=True))
         elif nest.tensor in group.reads:
             group = group.with_producer(nest, stored=False)
     return group

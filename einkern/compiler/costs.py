@@ -1,0 +1,49 @@
+"""The constants of the cost model. They rank schedules, so a bad value makes code slow and never wrong.
+
+They were fitted with `benchmarks/sweep.py`, on cores that issue two vector instructions and two loads in each cycle.
+Cache sizes and registers come from the `Target`, and what each operator costs from `ir/operators.py`.
+"""
+
+# Cycles within a register tile.
+INSTRUCTION, STORE, LATENCY, GUARD = 0.5, 1.0, 4.0, 2.0
+SCALAR_LOAD, VECTOR_LOAD = 0.5, 1.0  # a vector may come from L2
+UNALIGNED_LOAD = 1.5  # of a vector that straddles two cache lines
+TRANSPOSE = 5.0  # for a vector
+GATHER, SCATTER = 4.0, 6.0  # for a lane
+WINDOW_TAP = 0.15  # for each tap of a sliding window that a tile takes at once, since each waits for the one before
+CONFLICT, CONFLICTING_ROWS = 2.0, 64  # for a read that goes down more than so many rows in the same cache sets
+
+# Cycles round the tiles.
+NEST = 100.0  # to set up the loops of a nest
+TASK = 60.0  # to enter one nest in one task
+LAUNCH = 8000.0  # to start and join the threads
+COPY, TRANSPOSING_COPY = 0.5, 1.5  # to pack one element
+BYTE = (0.0, 1 / 64, 1 / 48, 1 / 12, 1 / 6, 2.0)  # to move one, as the data outgrows L1, L2 and L3
+STREAM_START = 256  # bytes that could have been read in the time that it takes to begin a new run of memory
+
+# Threads. A schedule must not depend on their number, so it is made for a few, and takes more tasks if they are cheap.
+THREADS, IMBALANCE = 4, 0.5
+FUSION_BIAS = 1.01  # a tie goes to fusing, which needs less memory
+
+# Instructions, against which a value is stored or computed again.
+STORING = 14  # to write a value and read it back
+EXTRA_STREAM = 5  # to read one more full-size tensor
+GATHERING = 10
+LONGEST_EPILOGUE = 16  # a tile repeats its epilogue for each accumulator
+
+# When a copy pays.
+PANEL_REUSE, ROW_REUSE = 24, 96  # reads of each element, for a vector operand and for a broadcast one
+STEP_WIDTH = 8  # elements that a step of a scan must read, for its input to be transposed first
+
+# When a reduction is split.
+TASK_POINTS = 1 << 15  # that are worth a task of their own
+ENOUGH_OUTPUTS = 32  # to keep the threads busy without splitting
+LONG_CONTRACTION, CONTRACTION_CHUNK = 5000, 1024  # terms
+FEWEST_CHUNK_ROWS = 32  # so that partial results are a small part of the traffic
+LONG_RUN = 512  # contiguous points, beside which one more partial result or loop costs nothing
+
+# Prefetching and non-temporal stores.
+PREFETCH_BYTES = 12 << 10  # how far ahead
+MISS_STEPS = 32  # steps of a tile that outlast a cache miss
+HUNGRY_BYTES = 0.25  # read for each cycle of a contraction; with fewer, prefetching costs as much as it saves
+LONG_STORE_BYTES = 4 << 10  # beside which the ragged end of a row costs nothing
