@@ -42,7 +42,8 @@ def record() -> dict[str, list[str]]:
             if target.startswith("sm_"):
                 texts = re.findall(r'(?ms)^extern "C".*?^}', compiled.source)
             else:
-                plans = (dataclasses.replace(compiled.plan, prepare=(), steps=(k,)) for k in compiled.kernels)
+                distinct = [kernel for kernel in compiled.kernels if not getattr(kernel, "arguments", None)]
+                plans = (dataclasses.replace(compiled.plan, prepare=(), steps=(k,)) for k in distinct)
                 texts = [show_plan(plan).split("\n", 2)[2] for plan in plans]
             found[f"{work.name} for {target}"] = list(map(digest, texts))
     return found
@@ -62,7 +63,7 @@ def main(revision: str = "HEAD") -> int:
     changed = [name for name in after if set(after[name]) != set(before[name])]
     for name in changed:
         new = sum((Counter(after[name]) - Counter(before[name])).values())
-        print(f"{name}: {len(before[name])} kernels, then {len(after[name])}, of which {new} are new")
+        print(f"{name}: {len(before[name])} distinct kernels, then {len(after[name])}, of which {new} are new")
     print(f"{len(changed)} of {len(after)} programs differ from {revision}")
     return bool(changed)
 

@@ -1,6 +1,5 @@
 """einkern: a JIT compiler for neural-network ops."""
 
-import importlib as _importlib
 import os as _os
 import sys as _sys
 import typing as _typing
@@ -8,6 +7,7 @@ import typing as _typing
 if _sys.platform == "win32" or not hasattr(_os, "register_at_fork"):
     raise ImportError("einkern runs on Linux and macOS; on Windows, use it in WSL 2")
 
+from einkern import plugins as _plugins
 from einkern.errors import BoundsError as BoundsError
 from einkern.errors import DeviceError as DeviceError
 from einkern.errors import DivisionError as DivisionError
@@ -16,12 +16,11 @@ from einkern.errors import InternalError as InternalError
 from einkern.errors import NotBuiltError as NotBuiltError
 from einkern.errors import ShapeError as ShapeError
 from einkern.errors import TraceError as TraceError
-from einkern.interop import torch_operator as _torch_operator
 from einkern.jit.arguments import spec as spec
 from einkern.jit.compiled import Compiled as Compiled
-from einkern.jit.compiled import cache_info as cache_info
 from einkern.jit.op import Op as Op
 from einkern.jit.op import op as op
+from einkern.jit.sources import cache_info as cache_info
 from einkern.language import *  # noqa: F403
 from einkern.language import habits as _habits
 from einkern.runtime.threads import get_num_threads as get_num_threads
@@ -33,7 +32,7 @@ from einkern.transforms import vmap as vmap
 
 __version__ = "0.2.0"
 
-_torch_operator.define_with_torch()
+_plugins.install()
 
 if _typing.TYPE_CHECKING:
     from einkern import aot as aot
@@ -43,20 +42,28 @@ if _typing.TYPE_CHECKING:
     from einkern.interop.scalar import scalar as scalar
     from einkern.jit.bench import bench as bench
 else:
-    # These are imported when they are first used.
-    _PACKAGES = ("aot", "nn", "testing")
-    _HOMES = {"scalar": "interop.scalar", "bench": "jit.bench", "to_device": "interop.cuda.transfers"}
-
     __all__ = [name for name, value in globals().items() if callable(value) and name[0] != "_"]
-    __all__ += [*_PACKAGES, *_HOMES]
+    __all__ += ["aot", "bench", "nn", "scalar", "testing", "to_device"]
 
     def __getattr__(name: str) -> object:
-        if name in _PACKAGES:
-            return _importlib.import_module(f"einkern.{name}")
-        if name in _HOMES:
-            return getattr(_importlib.import_module(f"einkern.{_HOMES[name]}"), name)
-        hint = f"; write {spelling}" if (spelling := _habits.spelling_of(name)) else ""
-        raise AttributeError(f"module 'einkern' has no attribute {name!r}{hint}")
+        """These are imported when they are first used."""
+        match name:
+            case "aot":
+                import einkern.aot as found
+            case "nn":
+                import einkern.nn as found
+            case "testing":
+                import einkern.testing as found
+            case "scalar":
+                from einkern.interop.scalar import scalar as found
+            case "bench":
+                from einkern.jit.bench import bench as found
+            case "to_device":
+                from einkern.interop.cuda.transfers import to_device as found
+            case _:
+                hint = f"; write {spelling}" if (spelling := _habits.spelling_of(name)) else ""
+                raise AttributeError(f"module 'einkern' has no attribute {name!r}{hint}")
+        return found
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

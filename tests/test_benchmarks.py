@@ -159,4 +159,4 @@ def test_scaling_repeats_the_batch_and_not_the_weights():
 def test_a_sweep_compiles_different_code_for_each_candidate(kind):
     work = replace(SMALL["matmul"], shapes=[(150, 150)] * 2)
     found = next(sweep.sweeps(work, kind, 3))
-    assert len({trial.op.compile(None, *work.inputs()).source for trial in found.trials}) == 3
+    assert len({trial.code.executable.image.code for trial in found.trials}) == 3

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from einkern.aot.manifest import Manifest, ManifestError
-from einkern.aot.programs import signature_of, variants_of
+from einkern.aot.programs import variants_of
 from einkern.aot.workers import forked
 from einkern.errors import DeviceError, EinkernError, NotBuiltError
 from einkern.ir.gpu import GpuTarget
+from einkern.ir.nodes import Program
 from einkern.ir.target import Target
-from einkern.jit.compiled import machine_code
+from einkern.jit.compiled import assemble, generate
+from einkern.jit.fallback import signature_of
 from einkern.jit.variant import Variant
+from einkern.language.sites import reporting_bugs
 from einkern.runtime import cache, eviction, native, prebuilt
 from einkern.runtime.targets import gpu_named, host_target, target_named
 
@@ -76,7 +79,7 @@ def build(
                     program, signature = variant.program(variant.results), signature_of(variant)
                     folder.signatures.append(signature)
                     for target in (each for machine in machines for each in _conventions(machine, variant)):
-                        job = _Job(number, entry.name, target, partial(machine_code, program, target))
+                        job = _Job(number, entry.name, target, partial(_image, program, target))
                         work.setdefault(folder.entry(bytes.fromhex(signature.trace), target), job)
 
     kept = {place: found.payload for place in work if (found := cache.load(place))}
@@ -140,6 +143,11 @@ def _conventions(machine: _Machine, variant: Variant) -> list[_Machine]:
     numbers = tuple([slot for slot, layout in enumerate(variant.arguments) if layout.weak])
     scalars = tuple([slot for slot, layout in enumerate(variant.arguments) if not layout.shape])
     return [GpuTarget(machine.capability, by_value) for by_value in (numbers, scalars)]
+
+
+@reporting_bugs()
+def _image(program: Program, target: _Machine) -> bytes:
+    return assemble(*generate(program, target), target)
 
 
 def _compile(

@@ -4,22 +4,23 @@ import difflib
 import textwrap
 from collections.abc import Iterator
 
-from einkern.aot.programs import signature_of
 from einkern.entries.calls import entry_for
 from einkern.errors import NotBuiltError
-from einkern.ir.fingerprint import fingerprint
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.target import Target
-from einkern.jit.variant import Layouts, Variant
+from einkern.jit.fallback import signature_of
+from einkern.jit.sources import Job
+from einkern.jit.variant import Variant
 from einkern.runtime import prebuilt
 
 _LONGEST_CALL = 400
 
 
-def not_built(variant: Variant, results: Layouts, target: Target | GpuTarget) -> NotBuiltError:
+def not_built(job: Job) -> NotBuiltError:
+    variant, target = job.variant, job.target
     call = textwrap.shorten(signature_of(variant).call, _LONGEST_CALL, placeholder=" ...")
     lines = [f"{call} was not built, and EINKERN_JIT=0 forbids compiling it."]
-    obstacles = list(_obstacles(fingerprint(variant.program(results)), target))
+    obstacles = list(_obstacles(job.fingerprint, target))
     lines += obstacles
     if not obstacles or any(_serves(folder, target) for folder in prebuilt.folders()):
         lines += _advice(variant)

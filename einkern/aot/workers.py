@@ -1,4 +1,4 @@
-"""Work in other processes, since compiling holds a lock. They are forked, since a trace cannot be pickled."""
+"""Work in other processes, since compiling holds the GIL. They are forked, since a trace cannot be pickled."""
 
 import multiprocessing
 from collections.abc import Callable, Generator, Sequence

@@ -21,9 +21,8 @@ class Call(Node):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (*self.inputs, *self.outputs)
+    def __post_init__(self) -> None:
+        self.children = (*self.inputs, *self.outputs)
 
     @property
     def is_variable(self) -> bool:
@@ -40,15 +39,11 @@ class Output(Tensor):
     position: int
 
     def __post_init__(self) -> None:
-        self.dtype = self.call.outputs[self.position].dtype
+        self.dtype, self.children = self.call.outputs[self.position].dtype, (self.call,)
 
     @property
     def shape(self) -> tuple[Extent, ...]:  # type: ignore[override]
         return self.call.outputs[self.position].shape
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.call,)
 
     def rebuilt(self, children: Sequence[Any]) -> Node:
         return Output(children[0], self.position)

@@ -1,5 +1,6 @@
 """Places tensors in one block of memory. Those that are never alive together share a place."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -7,12 +8,6 @@ from einkern.ir import affine, build
 from einkern.ir.nodes import Extent, Tensor
 
 Lifetimes = dict[Tensor, tuple[int, int]]  # first and last use
-
-
-@dataclass(frozen=True)
-class Arena:
-    places: dict[Tensor, int]
-    size: int
 
 
 @dataclass(frozen=True)
@@ -26,29 +21,32 @@ class Memory:
         return fixed, _exactly(affine.subtract(self.places[tensor], fixed), tensor.dtype.size)
 
 
-def lay_out(lifetimes: Lifetimes, sizes: dict[Tensor, Extent], alignment: int) -> Memory:
+def use(lifetimes: Lifetimes, tensors: Iterable[Tensor], time: int) -> None:
+    for tensor in tensors:
+        lifetimes[tensor] = (lifetimes.get(tensor, (time,))[0], time)
+
+
+def lay_out(lifetimes: Lifetimes, elements: Callable[[Tensor], Extent], alignment: int) -> Memory:
     """Tensors of known size come first. The others take turns in slots, each as large as its largest tenant."""
+    sizes = {t: affine.product(affine.pieces(elements(t), alignment // t.dtype.size), alignment) for t in lifetimes}
     fixed = {tensor: size for tensor, size in sizes.items() if isinstance(size, int)}
-    arena = allocate({tensor: life for tensor, life in lifetimes.items() if tensor in fixed}, fixed)
-    slots = allocate(
-        {tensor: life for tensor, life in lifetimes.items() if tensor not in fixed}, dict.fromkeys(sizes, 1)
-    )
-    places: dict[Tensor, Extent] = dict(arena.places.items())
-    end: Extent = arena.size
-    for slot in range(slots.size):
-        tenants = [tensor for tensor, place in slots.places.items() if place == slot]
+    known, slots = _first_fit(lifetimes, fixed), _first_fit(lifetimes, {t: 1 for t in sizes if t not in fixed})
+    places: dict[Tensor, Extent] = dict(known.items())
+    end: Extent = max((place + fixed[tensor] for tensor, place in known.items()), default=0)
+    for slot in sorted(set(slots.values())):
+        tenants = [tensor for tensor, place in slots.items() if place == slot]
         places.update(dict.fromkeys(tenants, end))
         lines = dict.fromkeys(_exactly(sizes[tensor], alignment) for tensor in tenants)
         end = affine.extent(affine.add(end, affine.multiply(reduce(build.larger, lines), alignment)))
     return Memory(places, end)
 
 
-def allocate(lifetimes: Lifetimes, sizes: dict[Tensor, int]) -> Arena:
-    """First fit, in order of first use."""
+def _first_fit(lifetimes: Lifetimes, sizes: dict[Tensor, int]) -> dict[Tensor, int]:
+    """`sizes` are in order of first use."""
     places: dict[Tensor, int] = {}
     live: list[Tensor] = []
-    for tensor, (first, _) in lifetimes.items():
-        live = sorted((other for other in live if lifetimes[other][1] >= first), key=places.__getitem__)
+    for tensor in sizes:
+        live = sorted((other for other in live if lifetimes[other][1] >= lifetimes[tensor][0]), key=places.__getitem__)
         place = 0
         for other in live:
             if place + sizes[tensor] <= places[other]:
@@ -56,7 +54,7 @@ def allocate(lifetimes: Lifetimes, sizes: dict[Tensor, int]) -> Arena:
             place = places[other] + sizes[other]
         places[tensor] = place
         live.append(tensor)
-    return Arena(places, max((place + sizes[tensor] for tensor, place in places.items()), default=0))
+    return places
 
 
 def _exactly(size: Extent, unit: int) -> Extent:

@@ -9,14 +9,20 @@ _COMBINERS = {"add": "sum", "mul": "product", "maximum": "maximum", "minimum": "
 
 
 def summary(nest: Nest, names: dict[Tensor, str]) -> str:
-    sources = ", ".join(dict.fromkeys(names[load.tensor] for load in nest.loads())) or "indices"
+    sources = ", ".join(dict.fromkeys(names[load.tensor] for load in nest.loads)) or "indices"
+    return f"{names[nest.tensor]}{outline(nest)}; reads {sources}"
+
+
+def outline(nest: Nest) -> str:
     if nest.reduction:
-        what = f"{_COMBINERS[nest.reduction.combiner]} over {list_axes(nest.over)} of {_operators(nest.reduction.body)}"
+        what = (
+            f"{_COMBINERS[nest.reduction.combiner]} over {_list_axes(nest.over)} of {_operators(nest.reduction.body)}"
+        )
         if total_instructions(nest.value):
             what += f", then {_operators(nest.value)} on the accumulators"
     else:
         what = f"{nest.role}: {_operators(nest.value)}" if nest.role else _operators(nest.value)
-    return f"{names[nest.tensor]}{list(nest.tensor.shape)} = {what}; reads {sources}"
+    return f"{list(nest.tensor.shape)} = {what}"
 
 
 def flops(nest: Nest) -> int:
@@ -32,7 +38,7 @@ def flops(nest: Nest) -> int:
     return total
 
 
-def list_axes(axes: tuple[Axis, ...]) -> str:
+def _list_axes(axes: tuple[Axis, ...]) -> str:
     return "(" + ", ".join(f"{axis.name}:{axis.extent}" for axis in axes) + ")"
 
 

@@ -1,5 +1,6 @@
 """How tensors lie in memory. The caller's arrays come with strides; all the rest is the compiler's to arrange."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from einkern.compiler.measures import known, round_up
 from einkern.ir import affine
 from einkern.ir.loops import ALIGNMENT
-from einkern.ir.nodes import Array, Expr, Extent, Node, Symbol, Tensor
+from einkern.ir.nodes import Array, Expr, Extent, LoopCounter, Node, State, Symbol, Tensor
 
 ALIASING_STRIDE = 2048  # bytes: rows a multiple of this apart compete for the same few cache sets
 
@@ -20,7 +21,8 @@ class Layout:
     order: tuple[int, ...]
     panel: int = 0
 
-    def arrange(self, shape: Sequence[Extent], itemsize: int) -> tuple[list[Extent], Extent, Extent]:
+    @functools.lru_cache(maxsize=1024)  # noqa: B019  (dynamic extents make polynomials, which are slow to multiply)
+    def arrange(self, shape: tuple[Extent, ...], itemsize: int) -> tuple[list[Extent], Extent, Extent]:
         """The strides, the stride from panel to panel, and the number of elements to allocate."""
         line = ALIGNMENT // itemsize
         strides: list[Extent] = [0] * len(shape)
@@ -35,7 +37,7 @@ class Layout:
         panels = affine.pieces(shape[self.order[-1]], self.panel) if self.panel else 1
         return strides, step, affine.product(step, panels)
 
-    def offset(self, subscripts: Sequence[Expr], shape: Sequence[Extent], itemsize: int) -> Expr:
+    def offset(self, subscripts: Sequence[Expr], shape: tuple[Extent, ...], itemsize: int) -> Expr:
         strides, panel_stride, _ = self.arrange(shape, itemsize)
         parts = list(zip(subscripts, strides, strict=True))
         if self.panel:
@@ -69,6 +71,16 @@ class Storage:
         if array := self.array(tensor):
             return Layout(tuple(sorted(dims, key=lambda dim: -_magnitude(array.strides[dim]))))
         return self.layouts.get(tensor) or Layout(tuple(dims))
+
+    def describe(self, node: Node) -> tuple[object, ...] | None:
+        """For `canonical`: all that a schedule may know of a tensor or symbol, whichever of its kind it is."""
+        if isinstance(node, Symbol):
+            is_extent = node.bounds[0] >= 0 and not isinstance(node, LoopCounter)
+            return node.bounds, node.typical, node.name if is_extent else None
+        if not isinstance(node, Tensor):
+            return None
+        place = array.strides if (array := self.array(node)) else self.layouts.get(node)
+        return node.dtype, node.shape, place, array is node, isinstance(node, State), self.is_frozen(node)
 
     def offset(self, tensor: Tensor, subscripts: Sequence[Expr]) -> Expr:
         """Where an element lies when the tensor is stored whole. Its layout must be settled."""

@@ -52,6 +52,10 @@ def elements(tensor: Tensor) -> int:
     return math.prod(shape_of(tensor))
 
 
+def size_in_bytes(tensor: Tensor) -> int:
+    return elements(tensor) * tensor.dtype.size
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 

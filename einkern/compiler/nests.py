@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from einkern.compiler.measures import has_reuse, length
 from einkern.ir import traverse
 from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scan, Tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Nest:
         subscripts = tuple(traverse.replace(subscript, values) for subscript in self.subscripts)
         return replace(self, subscripts=subscripts, value=traverse.replace(self.value, values), reduction=reduction)
 
+    @cached_property
     def loads(self) -> list[Load]:
         """What it reads from memory."""
         if self.reduction is None:
@@ -93,12 +97,17 @@ class Nest:
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence:
-    """The loop of a scan."""
+class ScanLoop(Generic[T]):
+    """The loop of a scan, round nests or round kernels."""
 
     scan: Scan
-    body: list[Nest | Recurrence]
+    body: list[T | ScanLoop[T]]
 
 
-def nests_of(items: list[Nest | Recurrence]) -> list[Nest]:
-    return [nest for item in items for nest in (nests_of(item.body) if isinstance(item, Recurrence) else [item])]
+def leaves_of(items: Iterable[Any]) -> list[Any]:
+    return [leaf for item in items for leaf in (leaves_of(item.body) if isinstance(item, ScanLoop) else [item])]
+
+
+def tensors_of(nests: Iterable[Nest]) -> list[Tensor]:
+    """What they read and write, in order."""
+    return list(dict.fromkeys(t for nest in nests for t in (*(load.tensor for load in nest.loads), nest.tensor)))

@@ -1,9 +1,12 @@
-"""The whole compiler: the passes in order, then the target's schedule."""
+"""The whole compiler on one page: the passes over the tensor IR, then a target's schedule and lowering."""
 
+import sys
 from collections.abc import Callable, Sequence
 
-from einkern.compiler.cpu.lowering import schedule
+from einkern import progress, switches
+from einkern.compiler.cpu.lowering import CpuLowering
 from einkern.compiler.passes.axes import normalise_axes
+from einkern.compiler.passes.cse import merge_common_subexpressions
 from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.materialise import materialise_shared_values
@@ -16,15 +19,20 @@ from einkern.compiler.passes.reductions import (
 )
 from einkern.compiler.passes.scans import separate_scans
 from einkern.compiler.passes.scatters import widen_long_scatters
+from einkern.compiler.passes.slices import slice_arrays
 from einkern.compiler.passes.split_reductions import split_long_reductions
+from einkern.compiler.schedule import Schedule
+from einkern.ir.canonical import fingerprint
+from einkern.ir.gpu import GpuTarget
 from einkern.ir.loops import Plan
 from einkern.ir.nodes import Program
+from einkern.ir.printer import show_plan, show_program
 from einkern.ir.target import Target
 
 Pass = Callable[[Program], Program]
 
-# Every target starts with these, and goes on with a list of its own.
 FIRST_PASSES: list[Pass] = [
+    merge_common_subexpressions,
     separate_scans,
     drop_trivial_reductions,
     materialise_shared_values,
@@ -34,26 +42,45 @@ FIRST_PASSES: list[Pass] = [
     merge_nested_reductions,
     regroup_products,
 ]
-
 CPU_PASSES: list[Pass] = [
     unroll_short_reductions,
     inline_stages,
     normalise_axes,
     merge_sibling_reductions,
     split_long_reductions,
+    slice_arrays,
 ]
 
 
+def compile_program(program: Program, target: Target | GpuTarget, schedule: Schedule | None = None) -> Plan:
+    """On a CPU it takes the decisions that `schedule` has, and adds the others to it."""
+    arrays = len(program.inputs) + len(program.outputs)
+    if isinstance(target, GpuTarget):
+        from einkern.compiler.gpu.lowering import GPU_PASSES, GpuLowering
+
+        return GpuLowering(optimise(program, GPU_PASSES), target).plan(program, arrays)
+    schedule = schedule or Schedule()
+    plan = CpuLowering(optimise(program), target, schedule).plan(program, arrays)
+    _dump("schedule", lambda: str(schedule))
+    _dump("loop IR", lambda: show_plan(plan))
+    return plan
+
+
 def optimise(program: Program, then: Sequence[Pass] = CPU_PASSES) -> Program:
+    _dump("traced", lambda: show_program(program))
     for rewrite in (*FIRST_PASSES, *then):
         program = run_pass(rewrite, program)
     return program
 
 
 def run_pass(rewrite: Pass, program: Program) -> Program:
-    """Every pass goes through here, so that tests can verify or print what it made."""
-    return rewrite(program)
+    """Every pass goes through here, so that tests can verify what it made."""
+    progress.report(rewrite.__name__)
+    new = rewrite(program)
+    _dump(f"after {rewrite.__name__}", lambda: fingerprint(new) != fingerprint(program) and show_program(new))
+    return new
 
 
-def compile_program(program: Program, target: Target) -> Plan:
-    return schedule(optimise(program), len(program.inputs) + len(program.outputs), target)
+def _dump(title: str, show: Callable[[], object]) -> None:
+    if switches.is_on("EINKERN_DUMP") and (text := show()):
+        print(f"# {title}\n{text}\n", file=sys.stderr)

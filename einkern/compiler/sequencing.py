@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import elements, is_static, readers, reads_each_once, volume
-from einkern.compiler.nests import Nest, Recurrence, Reduction
+from einkern.compiler.nests import Nest, Reduction, ScanLoop
 from einkern.compiler.scopes import Scopes
 from einkern.ir import build, traverse
 from einkern.ir.nodes import Expr, Load, Program, Scan, Scanned, Scatter, Stage, Symbol, Tensor
@@ -15,8 +15,8 @@ from einkern.ir.nodes import Expr, Load, Program, Scan, Scanned, Scatter, Stage,
 @dataclass(frozen=True)
 class Nests:
     storage: Storage
-    prepare: list[Nest | Recurrence]
-    steps: list[Nest | Recurrence]
+    prepare: list[Nest | ScanLoop[Nest]]
+    steps: list[Nest | ScanLoop[Nest]]
 
 
 class Sequencer:
@@ -25,8 +25,8 @@ class Sequencer:
         self.order = traverse.nodes(*program.results)
         self.readers = readers(program.results)
         self.scopes = Scopes(self.order)
-        self.prepare: list[Nest | Recurrence] = []
-        self.bodies: dict[Scan | None, list[Nest | Recurrence]] = defaultdict(list)
+        self.prepare: list[Nest | ScanLoop[Nest]] = []
+        self.bodies: dict[Scan | None, list[Nest | ScanLoop[Nest]]] = defaultdict(list)
 
     def run(self) -> Nests:
         stages = [node for node in self.order if isinstance(node, Stage) and elements(node)]
@@ -109,7 +109,7 @@ class Sequencer:
                 copy(emitted, Scanned(scan, position), scan, "record", scan.step)
         for state, updated in zip(scan.states, scan.updated, strict=True):
             copy(updated, state, scan, "next state")
-        self.bodies[outside].append(Recurrence(scan, self.bodies[scan]))
+        self.bodies[outside].append(ScanLoop(scan, self.bodies[scan]))
         for position, state in enumerate(scan.states):
             if Scanned(scan, position) in self.readers:
                 copy(state, Scanned(scan, position), outside, "last state")

@@ -8,16 +8,17 @@ from typing import Any
 from einkern import transforms
 from einkern.entries import literals, names, notation
 from einkern.entries.entry import Entry
-from einkern.jit.form import Form
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.layout import Layouts
 from einkern.jit.op import Op
 from einkern.jit.parameters import constant_key
-from einkern.jit.variant import Layouts, Request, Variant
+from einkern.jit.variant import Request, Variant
 
 
-def form_for(entry: Entry, op: Op) -> tuple[Form, Layouts]:
+def flat_op_for(entry: Entry, op: Op) -> tuple[FlatOp, Layouts]:
     args, kwargs = arguments_for(entry, op, lambda argument: argument)
-    form, leaves = op._parse(args, kwargs)
-    return form, form.resolved(tuple([leaf.given for leaf in leaves]), tuple([leaf.layout for leaf in leaves]))
+    flat, leaves = op._parse(args, kwargs)
+    return flat, flat.resolved(tuple([leaf.given for leaf in leaves]), tuple([leaf.layout for leaf in leaves]))
 
 
 def arguments_for(

@@ -10,7 +10,7 @@ new results. Where the launcher is null, as for an overlap that needs a copy, th
 import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +18,12 @@ import numpy as np
 from einkern.errors import TraceError
 from einkern.ir.dtypes import DType
 from einkern.jit.arguments import layout_of
-from einkern.jit.form import Form
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.launcher import Writer
 from einkern.jit.layout import Layout, NumpyArray, dense_strides
-from einkern.jit.route import Route, Writer
 from einkern.jit.variant import Variant
 from einkern.language.tree import flatten, unflatten
 from einkern.runtime.executable import record_address
-from einkern.runtime.lock import LOCK
 
 ENTRY_HEAD = 3
 MOST_CHECKS = 16
@@ -61,8 +60,8 @@ class _Entry(NamedTuple):
 class CallSite:
     """`out` is a tree of slots, or None if the caller allocates the results, which are then the `fresh` slots."""
 
-    def __init__(self, form: Form, inputs: list[Slot], out: Any) -> None:
-        self._form, self._inputs = form, inputs
+    def __init__(self, flat: FlatOp, inputs: list[Slot], out: Any) -> None:
+        self._flat, self._inputs = flat, inputs
         given, self._structure = flatten(out)
         self.slots: list[Slot] = inputs + given
         self.fresh: list[Slot] = []
@@ -76,7 +75,7 @@ class CallSite:
         self.head_address = ctypes.addressof(self._head)
         self._entries: dict[int, _Entry] = {}
         self.callbacks = {"add": self._add, "run": self._run, "verify": self._verify}
-        form.on_forget.append(self._unlink)
+        flat.on_forget.append(self._unlink)
 
     def assemble(self, results: Sequence[Any]) -> Any:
         return unflatten(self._structure, results)
@@ -87,18 +86,18 @@ class CallSite:
 
     def _model(self) -> Variant:
         """A signature that tells the types of the results: one that the op has seen, or else one with made-up sizes."""
-        for layouts, variant in reversed(list(self._form.variants.items())):
+        for layouts, variant in reversed(list(self._flat.variants.items())):
             if all(slot.admits(layout) for slot, layout in zip(self._inputs, layouts, strict=True)):
                 return variant
         problems = []
         for size in _TRIAL_SIZES:
             try:
                 layouts = tuple(Layout.dense(s.dtype, (size,) * s.rank)._replace(weak=s.weak) for s in self._inputs)
-                return self._form.variant(layouts)
+                return self._flat.variant(layouts)
             except Exception as problem:  # the body may object to these sizes in any way
                 problems.append(problem)
         raise TraceError(
-            f"Numba needs the types of what {self._form.name} returns before it has shapes. Pass `out=`, or first call"
+            f"Numba needs the types of what {self._flat.name} returns before it has shapes. Pass `out=`, or first call"
             f" or compile the op in Python. With every size {_TRIAL_SIZES[0]}, it raises: {problems[0]}"
         )
 
@@ -113,33 +112,32 @@ class CallSite:
         # Only the types, shapes and strides of these arrays count, so any address will do.
         anywhere = self.head_address
         items = self._items(views, [anywhere] * len(self._inputs))
-        variant = self._form.variant(tuple(map(layout_of, items))) if is_aligned else self._copied_variant(views)
+        variant = self._flat.variant(tuple(map(layout_of, items))) if is_aligned else self._copied_variant(views)
         views += self._fresh_views(variant)
         writer = None
         if is_aligned and len(variant.checks) <= MOST_CHECKS:
-            outputs = variant.leaves_of(self.assemble([view.at(anywhere) for view in views[len(items) :]]))
-            writer = Writer(Route(variant, items), items, tuple(outputs))
+            writer = Writer(variant, items, self.assemble([view.at(anywhere) for view in views[len(items) :]]))
             relations = zip(self._pairs, words, strict=True)
             is_safe = all(self._is_harmless(writer, views, *pair, relation) for pair, relation in relations)
-            if not (is_safe and writer.is_native):
+            if not (is_safe and isinstance(writer.run, BuiltinFunctionType)):
                 writer = None
 
         shapes = [size for view in views[len(self.slots) :] for size in view.shape]
-        cells = [record_address(writer.launch) if writer else 0, len(variant.results + variant.checks), *key, *shapes]
-        with LOCK:
-            entry = (ctypes.c_int64 * (1 + len(cells)))(self._head.value, *cells)
-            self._entries[ctypes.addressof(entry)] = _Entry(entry, views, variant, writer)
-            self._head.value = ctypes.addressof(entry)
+        cells = [record_address(writer.run) if writer else 0, len(variant.results + variant.checks), *key, *shapes]
+        # If two threads add at once, one entry is left out of the list, and is added again when it is next missed.
+        entry = (ctypes.c_int64 * (1 + len(cells)))(self._head.value, *cells)
+        self._entries[ctypes.addressof(entry)] = _Entry(entry, views, variant, writer)
+        self._head.value = ctypes.addressof(entry)
 
     def _run(self, entry_address: int, addresses_address: int) -> None:
         views = self._entries[entry_address].views
         addresses = (ctypes.c_int64 * len(views)).from_address(addresses_address)[:]
         outputs = [view.at(address) for view, address in zip(views, addresses, strict=True)][len(self._inputs) :]
-        self._form.write(self._items(views, addresses[: len(self._inputs)]), self.assemble(outputs))
+        self._flat(self._items(views, addresses[: len(self._inputs)]), self.assemble(outputs))
 
     def _verify(self, entry_address: int, outcomes_address: int) -> None:
         variant = self._entries[entry_address].variant
-        variant.verify((ctypes.c_int64 * len(variant.checks)).from_address(outcomes_address)[:])
+        variant.verified((ctypes.c_int64 * len(variant.checks)).from_address(outcomes_address)[:])
 
     def _items(self, views: Sequence[_View], addresses: Sequence[int]) -> tuple[Any, ...]:
         arrays = [view.at(address) for view, address in zip(views, addresses, strict=False)]
@@ -147,7 +145,7 @@ class CallSite:
 
     def _copied_variant(self, views: Sequence[_View]) -> Variant:
         inputs = views[: len(self._inputs)]
-        return self._form.variant(tuple(Layout.dense(v.slot.dtype, v.shape)._replace(weak=v.slot.weak) for v in inputs))
+        return self._flat.variant(tuple(Layout.dense(v.slot.dtype, v.shape)._replace(weak=v.slot.weak) for v in inputs))
 
     def _fresh_views(self, variant: Variant) -> list[_View]:
         if not self._allocates:

@@ -1,46 +1,46 @@
-"""The forms that a framework's transforms ask for. They are ordinary ops, so they can be transformed again."""
+"""The derived ops that a framework's transforms ask for. They are ordinary ones, so they can be transformed again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from einkern.jit.form import Form
+from einkern.jit.flat_op import FlatOp
 from einkern.language import Value, gradients, zeros_like
 from einkern.language.tree import flatten, map_leaves, unflatten
 
 Mask = tuple[bool, ...]
 
 
-def linearised(form: Form, values: Sequence[Any], wanted: Mask) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
+def linearised(flat: FlatOp, values: Sequence[Any], wanted: Mask) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
     """The results, and a function from a cotangent or None for each of their leaves to the `wanted` gradients."""
-    out, pull = gradients.vjp(lambda *primals: form.inline(spread(primals, wanted, values)), chosen(values, wanted))
+    out, pull = gradients.vjp(lambda *primals: flat.inline(spread(primals, wanted, values)), chosen(values, wanted))
     return out, lambda cotangents: pull(unflatten(flatten(out)[1], cotangents))
 
 
-def pullback(form: Form, wanted: Mask, given: Mask) -> Form:
+def pullback(flat: FlatOp, wanted: Mask, given: Mask) -> FlatOp:
     """From the leaves, then the `given` cotangents, to the `wanted` gradients. It computes the op again."""
 
     def backward(values: Sequence[Any]) -> Any:
-        return linearised(form, values[: len(wanted)], wanted)[1](spread(values[len(wanted) :], given))
+        return linearised(flat, values[: len(wanted)], wanted)[1](spread(values[len(wanted) :], given))
 
-    return form.transformed("backward", backward, form.dynamic and [*form.dynamic, *[("cotangent", ())] * sum(given)])
+    return flat.transformed("backward", backward, flat.dynamic and [*flat.dynamic, *[("cotangent", ())] * sum(given)])
 
 
-def pushforward(form: Form, given: Mask) -> Form:
+def pushforward(flat: FlatOp, given: Mask) -> FlatOp:
     """From the leaves, then the `given` tangents, to a tangent or None for each result."""
 
     def forward(values: Sequence[Any]) -> Any:
-        out, pull = linearised(form, values[: len(given)], given)
+        out, pull = linearised(flat, values[: len(given)], given)
         results: list[Value] = flatten(out)[0]
         # A pullback is linear, so at any cotangent its own pullback is the derivative.
         _, push = gradients.vjp(pull, [map_leaves(zeros_like, results)])
         return push(tuple(values[len(given) :]))[0]
 
-    return form.transformed("jvp", forward)
+    return flat.transformed("jvp", forward)
 
 
-def batched(form: Form, axes: tuple[int | None, ...]) -> Form:
+def batched(flat: FlatOp, axes: tuple[int | None, ...]) -> FlatOp:
     """Mapped over these axes of the leaves, to axis 0 of every result."""
-    return form.transformed("vmap", lambda values: gradients.vmap(lambda *rows: form.inline(rows), values, {}, axes, 0))
+    return flat.transformed("vmap", lambda values: gradients.vmap(lambda *rows: flat.inline(rows), values, {}, axes, 0))
 
 
 def chosen(items: Sequence[Any], mask: Mask) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from einkern.errors import DeviceError, TraceError
 from einkern.ir.dtypes import DType
-from einkern.jit.arguments import Kind
+from einkern.jit.arguments import Adapter
 from einkern.jit.layout import NumpyArray, dense_strides
 from einkern.language.operands import element_type
 from einkern.language.sites import error
@@ -77,7 +77,7 @@ def _dtype_of(tensor: records.Tensor) -> DType:
     return element_type("bool" if tensor.code == _BOOL else f"{_TYPE_FAMILIES[tensor.code]}{tensor.bits}")
 
 
-class _Producers(Kind):
+class _Producers(Adapter):
     """Results go back through the array API where the library has it, and are NumPy arrays where not."""
 
     rank = 1

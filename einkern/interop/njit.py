@@ -80,13 +80,13 @@ class _Call:
         kwargs = dict(zip(keywords, trees[count:], strict=True))
         out = kwargs.pop("out", None)
         inputs, constants = op._parameters.split(tuple(trees[:count]), kwargs)
-        form, self._inputs = op._parse(*op._parameters.join(inputs, map_leaves(_constant, constants)))
+        flat, self._inputs = op._parse(*op._parameters.join(inputs, map_leaves(_constant, constants)))
         self._outputs: list[_Leaf] = flatten(out)[0]
         if not all(isinstance(leaf.kind, types.Array) and leaf.kind.mutable for leaf in self._outputs):
-            raise TypingError(f"`out` of {form.name} must hold writable arrays")
+            raise TypingError(f"`out` of {flat.name} must hold writable arrays")
         self._out = None if out is None else count + keywords.index("out")
         self._site = site = CallSite(
-            form, list(map(_slot, self._inputs)), None if out is None else map_leaves(_slot, out)
+            flat, list(map(_slot, self._inputs)), None if out is None else map_leaves(_slot, out)
         )
         self._fresh = [types.Array(from_dtype(slot.dtype.numpy), slot.rank, "C") for slot in site.fresh]
         self.result = _result_type(site.assemble(self._fresh)) if self._out is None else kinds[self._out]

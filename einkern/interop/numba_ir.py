@@ -17,6 +17,7 @@ from einkern.interop.releases import private_parts_of
 from einkern.ir.dtypes import BOOL, DTYPES, INT64, DType
 from einkern.ir.operators import External
 from einkern.language.sites import error
+from einkern.runtime.lock import LOCK
 from einkern.runtime.targets import host_target
 
 with private_parts_of(numba):
@@ -48,7 +49,8 @@ def compile_scalar(dispatcher: Any, dtypes: Sequence[DType]) -> tuple[DType, str
         raise error(TraceError, f"the scalar {name} must return one real number on every path, not {returned}")
     dtype = DTYPES.get(str(returned), INT64)
 
-    module = _alone(text + _entry(callee, dtypes, stored, dtype))
+    with LOCK:
+        module = _alone(text + _entry(callee, dtypes, stored, dtype))
     if objection := _objection_to(module):
         raise error(TraceError, f"the scalar {name} {objection}")
     numbers: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""An op and its gradient as two programs, the second reading what the first stored.
+"""The forward/backward partition: an op and its gradient as two programs.
 
 Both are cut from one trace. The forward half stores the reductions and scans that the gradient reads, unless they are
 larger than all of the op's arguments and results together. All else is computed again, where it fuses.
@@ -11,19 +11,20 @@ from typing import Any, NamedTuple, cast
 from einkern.interop.derived import Mask, linearised
 from einkern.ir import build, formulas, scans, traverse
 from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Stage, Tensor
-from einkern.jit.form import Form
-from einkern.jit.layout import Layout, result_layout
-from einkern.jit.variant import Layouts, Variant
+from einkern.jit.fallback import signature_of, twins, types_of
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.layout import Layout, Layouts, result_layout
+from einkern.jit.variant import Variant, parameters_for
 from einkern.language import tracing, tree
 from einkern.language.checks import Check
 from einkern.language.operands import whole
 from einkern.language.sites import reporting_bugs
-from einkern.runtime.lock import LOCK
+from einkern.runtime import prebuilt
 
 _LANES = 16  # of the widest vectors
 
 
-class Halves(NamedTuple):
+class Partition(NamedTuple):
     """`forward` takes the leaves and returns the results' leaves, then what it stores.
 
     `backward` takes the `saved` ones of the leaves and those outputs, then a cotangent for each float result. It
@@ -37,51 +38,62 @@ class Halves(NamedTuple):
     is_float: Mask  # for each of them
 
 
-def halves(form: Form, layouts: Layouts, wanted: Mask) -> Halves:
-    if (general := form.general(layouts)) is None:
-        return _cut(form, layouts, wanted)
+def partition(flat: FlatOp, layouts: Layouts, wanted: Mask) -> Partition:
+    if (general := flat.general(layouts)) is None:
+        return _cut(flat, layouts, wanted)
     variant, sizes = general
-    pair: Halves = form.derived(_cut, variant.arguments, wanted)
+    pair: Partition = flat.derived(_cut, variant.arguments, wanted)
     if not (pair.forward.admits(sizes) and pair.backward.admits(sizes)):
-        return _cut(form, layouts, wanted)
+        return _cut(flat, layouts, wanted)
     return pair._replace(forward=pair.forward.sized(sizes), backward=pair.backward.sized(sizes))
 
 
-@reporting_bugs()
-def _cut(form: Form, layouts: Layouts, wanted: Mask) -> Halves:
-    with LOCK:
-        joint = _Joint(form, layouts, wanted)
-        texts, reason = form.texts(layouts), f"gradients wanted for {[at for at, want in enumerate(wanted) if want]}"
-        outputs = [*joint.results, *(tensor for tensor in joint.stored if tensor not in joint.stand_ins)]
-        forward = joint.variant(f"{form.name}.forward", joint.inputs, layouts, outputs, joint.early, texts, reason)
-        count = len(joint.results)
-        forward.results = (*forward.results[:count], *map(_filling_vectors, forward.results[count:]))
+def built_gradients(flat: FlatOp, layouts: Layouts, wanted: Mask) -> Mask:
+    """The fewest gradients that a built folder has together and that include the `wanted` ones, or else those."""
+    signatures, general = prebuilt.signatures(), flat.general(layouts)
+    place = f"{flat.name}.forward", types_of(general[0].arguments if general else layouts)
+    masks = {tuple(built.wanted) for built in signatures if (built.name, built.takes) == place}
+    for mask in sorted(masks, key=lambda mask: (sum(mask), mask)):
+        if all(has or not needs for has, needs in zip(mask, wanted, strict=True)):
+            backward = flat.derived(partition, layouts, mask).backward
+            traces = (signature_of(each).trace for each in ([backward] if prebuilt.may_compile() else twins(backward)))
+            if not {built.trace for built in signatures}.isdisjoint(traces):  # for any target: that is not known yet
+                return mask
+    return wanted
 
-        reads = set(traverse.nodes(*joint.gradients, *(check.tensor for check in joint.early + joint.late)))
-        places = [at for at, array in enumerate(joint.inputs) if array in reads]
-        sources: dict[Tensor, int] = {
-            joint.inputs[at]: at for at in sorted(places, key=lambda at: not layouts[at].weak)
-        }
-        for tensor in joint.stored:
-            sources[tensor] = len(layouts) + outputs.index(joint.stand_ins.get(tensor, tensor))
-        arguments = (*((layouts + forward.results)[at] for at in sources.values()), *joint.cotangents.values())
-        taken = [*sources, *joint.cotangents]
-        backward = joint.variant(f"{form.name}.backward", taken, arguments, joint.gradients, joint.late, texts, reason)
-    forward.request = backward.request = form.request(layouts, wanted)
+
+@reporting_bugs()
+def _cut(flat: FlatOp, layouts: Layouts, wanted: Mask) -> Partition:
+    joint = _Joint(flat, layouts, wanted)
+    texts, reason = flat.texts(layouts), f"gradients wanted for {[at for at, want in enumerate(wanted) if want]}"
+    outputs = [*joint.results, *(tensor for tensor in joint.stored if tensor not in joint.stand_ins)]
+    forward = joint.variant(f"{flat.name}.forward", joint.inputs, layouts, outputs, joint.early, texts, reason)
+    count = len(joint.results)
+    forward.results = (*forward.results[:count], *map(_filling_vectors, forward.results[count:]))
+
+    reads = set(traverse.nodes(*joint.gradients, *(check.tensor for check in joint.early + joint.late)))
+    places = [at for at, array in enumerate(joint.inputs) if array in reads]
+    sources: dict[Tensor, int] = {joint.inputs[at]: at for at in sorted(places, key=lambda at: not layouts[at].weak)}
+    for tensor in joint.stored:
+        sources[tensor] = len(layouts) + outputs.index(joint.stand_ins.get(tensor, tensor))
+    arguments = (*((layouts + forward.results)[at] for at in sources.values()), *joint.cotangents.values())
+    taken = [*sources, *joint.cotangents]
+    backward = joint.variant(f"{flat.name}.backward", taken, arguments, joint.gradients, joint.late, texts, reason)
+    forward.request = backward.request = flat.request(layouts, wanted)
     is_float = tuple(result.dtype.is_float for result in joint.results)
-    return Halves(forward, backward, tuple(sources.values()), joint.structure, is_float)
+    return Partition(forward, backward, tuple(sources.values()), joint.structure, is_float)
 
 
 class _Joint:
     """The one trace. Its `late` checks depend on cotangents, and its `early` ones do not."""
 
-    def __init__(self, form: Form, layouts: Layouts, wanted: Mask) -> None:
+    def __init__(self, flat: FlatOp, layouts: Layouts, wanted: Mask) -> None:
         self.cotangents: dict[Tensor, Layout] = {}
-        parameters = [tracing.Parameter(layout.as_array(slot), layout.weak) for slot, layout in enumerate(layouts)]
+        parameters = parameters_for(layouts)
         self.inputs = [parameter.array for parameter in parameters]
 
         def both(*values: Any) -> Any:
-            out, pull = linearised(form, values, wanted)
+            out, pull = linearised(flat, values, wanted)
             results, self.structure = tree.flatten(out)
             seeds = [self._cotangent(result, layouts) if result.element.is_float else None for result in results]
             return results, pull(seeds)

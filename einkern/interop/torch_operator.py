@@ -3,7 +3,6 @@
 `import einkern` imports this, so the kernels are imported only when they first run.
 """
 
-import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -19,7 +18,8 @@ _libraries: list[Any] = []  # an operator lasts as long as its library
 def define_with_torch() -> None:
     if not sys.modules.get("torch"):
         return sys.meta_path.insert(0, _Watch())
-    torch = importlib.import_module("torch")  # waits, if another thread is half way through it
+    import torch  # waits, if another thread is half way through it
+
     # If PyTorch's own import led here, the first tensor that an op is given defines the operator.
     if not getattr(torch.__spec__, "_initializing", False):
         _define(torch)
@@ -36,10 +36,12 @@ def _define(torch: ModuleType) -> None:
 
 
 def _kernel(name: str) -> Callable[[str, Any], Any]:
-    module = "einkern.interop.pytorch.kernels"
-    return lambda handle, tensors: getattr(sys.modules.get(module) or importlib.import_module(module), name)(
-        handle, tensors
-    )
+    def kernel(handle: str, tensors: Any) -> Any:
+        import einkern.interop.pytorch.kernels as kernels
+
+        return getattr(kernels, name)(handle, tensors)
+
+    return kernel
 
 
 class _Watch:

@@ -3,16 +3,14 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
 
 from einkern.ir import traverse
-from einkern.ir.nodes import Affine, Apply, Const, Expr, Extent, Symbol
+from einkern.ir.nodes import Affine, Apply, Const, Extent, Symbol
 
 # An integer, or a list of steps [operator, *arguments], the last of which is the result. The arguments of
 # "number" and "symbol" are literal, those of "sum" are an offset and [step, factor] pairs, and all others are steps.
 Formula: TypeAlias = int | list[list[Any]]
 
-_typical: WeakKeyDictionary[Expr, int] = WeakKeyDictionary()
 
 _Functions = dict[str, Callable[..., int]]
 
@@ -67,10 +65,10 @@ def typical(extent: Extent) -> int:
     """At the typical values of its symbols. What is dynamic never counts as empty or single."""
     if isinstance(extent, int):
         return extent
-    if extent not in _typical:
+    if not extent.typically:
         sizes = {node: node.typical for node in traverse.subexpressions(extent) if isinstance(node, Symbol)}
-        _typical[extent] = max(evaluate(spell(extent, list(sizes)), list(sizes.values()), _TYPICALLY), 2)
-    return _typical[extent]
+        extent.typically = max(evaluate(spell(extent, list(sizes)), list(sizes.values()), _TYPICALLY), 2)
+    return extent.typically
 
 
 def evaluate(formula: Formula, symbols: Sequence[int], functions: _Functions = FUNCTIONS) -> int:

@@ -55,14 +55,10 @@ class Exchange(Expr):
     distance: int
 
     def __post_init__(self) -> None:
-        self._inherit()
+        self._inherit((self.value,))
         self.dtype = self.value.dtype
         self.bounds = self.dtype.limits
         self.reads = True
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value,)
 
 
 @dataclass(frozen=True)

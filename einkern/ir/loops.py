@@ -6,8 +6,9 @@ vectors of one length; the scalars are broadcast. An `Affine` is always a scalar
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from einkern.ir.dtypes import DType
 from einkern.ir.nodes import Axis, Expr, Extent, Symbol
@@ -30,6 +31,7 @@ class Buffer(NamedTuple):
     dtype: DType
     space: Literal["argument", "workspace", "scratch", "shared", "frozen"]
     place: int
+    start: Extent = 0  # it begins this many elements further on
 
 
 @dataclass(eq=False, repr=False)
@@ -46,14 +48,10 @@ class Fetch(Expr):
     lanes: int
 
     def __post_init__(self) -> None:
-        self._inherit()
+        self._inherit((self.offset,) if self.mask is None else (self.offset, self.mask))
         self.dtype = self.buffer.dtype
         self.bounds = self.dtype.limits
         self.reads = True
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.offset,) if self.mask is None else (self.offset, self.mask)
 
 
 @dataclass(eq=False, repr=False)
@@ -64,14 +62,10 @@ class Shuffle(Expr):
     picks: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        self._inherit()
+        self._inherit(self.sources)
         self.dtype = self.sources[0].dtype
         self.bounds = self.dtype.limits
         self.lanes = len(self.picks)
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.sources
 
 
 @dataclass(eq=False, repr=False)
@@ -166,6 +160,8 @@ class Kernel(NamedTuple):
     notes: str = ""  # what it computes and why it looks as it does, for people
     flops: int = 0  # useful arithmetic in one launch: a product and its sum count 2, an elementary function 1
     traffic: int = 0  # bytes of the distinct tensors that one launch reads or writes outside scratch memory
+    # Equal kernels share one `body`. This says what stands here for the buffers and symbols that it names.
+    arguments: Mapping[Any, Any] = {}
 
 
 class Repeat(NamedTuple):

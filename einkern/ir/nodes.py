@@ -11,10 +11,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import threading
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
-from weakref import WeakValueDictionary
 
 from einkern.ir import intervals
 from einkern.ir.dtypes import BOOL, INT64, DType
@@ -24,8 +26,19 @@ Combiner: TypeAlias = Literal["add", "mul", "maximum", "minimum"]
 
 MAX_EXTENT = 1 << 48
 _NO_AXES: frozenset[Axis] = frozenset()
-_interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
 _serials = itertools.count()
+
+
+class _Entry(weakref.ref["Node"]):
+    __slots__ = ("key",)
+    key: Hashable
+
+
+_interned: dict[Hashable, _Entry] = {}
+# A node that dies only notes it here. A callback in Python could be hit by Ctrl-C, which Python would then drop.
+_dead: list[_Entry] = []
+_interning = threading.RLock()
+os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release)
 
 
 class _Interning(type):
@@ -34,18 +47,24 @@ class _Interning(type):
             return type.__call__(cls, *fields)
         # 0.0 == -0.0 and nan != nan, so a constant is known by its spelling.
         key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
-        node = _interned.get(key)
-        if node is None:
-            node = _interned[key] = type.__call__(cls, *fields)
-        return node
+        if (entry := _interned.get(key)) and (node := entry()):
+            return node
+        new = type.__call__(cls, *fields)
+        with _interning:
+            while _dead:
+                entry = _dead.pop()
+                if _interned.get(entry.key) is entry:
+                    del _interned[entry.key]
+            if (entry := _interned.get(key)) and (node := entry()):  # another thread was quicker
+                return node
+            entry = _Entry(new, _dead.append)
+            entry.key, _interned[key] = key, entry
+        return new
 
 
 class Node(metaclass=_Interning):
     unique: ClassVar[bool] = False  # differs from every other node by identity, not by its fields
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return ()
+    children: tuple[Node, ...] = ()
 
     def rebuilt(self, children: Sequence[Any]) -> Node:
         """This node over other children. Only kinds that `ir.traverse` does not know need to say how."""
@@ -59,22 +78,17 @@ class Node(metaclass=_Interning):
 
 class Expr(Node):
     dtype: DType
+    operands: tuple[Expr, ...] = ()  # the children that are expressions
     axes: frozenset[Axis] = _NO_AXES  # the free ones
     reads: bool = False  # depends on data, not only on axes and symbols
     bounds: tuple[int, int] = (0, 0)  # inclusive and conservative; unused for floats
     lanes: int = 1  # more than one only in the loop IR
+    typically: int = 0  # `formulas.typical`, once that is known
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return ()
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.operands
-
-    def _inherit(self) -> None:
+    def _inherit(self, operands: tuple[Expr, ...]) -> None:
+        self.children = self.operands = operands
         axes, reads, lanes = _NO_AXES, False, self.lanes
-        for operand in self.operands:
+        for operand in operands:
             if not operand.axes <= axes:
                 axes = axes | operand.axes if axes else operand.axes
             reads |= operand.reads
@@ -150,12 +164,8 @@ class Affine(Expr):
 
     def __post_init__(self) -> None:
         self.dtype = INT64
-        self._inherit()
+        self._inherit(tuple([term for term, _ in self.terms]))
         self.bounds = intervals.of_sum([(term.bounds, factor) for term, factor in self.terms], self.offset)
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return tuple([term for term, _ in self.terms])
 
 
 @dataclass(eq=False, repr=False)
@@ -167,14 +177,10 @@ class Apply(Expr):
     dtype: DType
 
     def __post_init__(self) -> None:
-        self._inherit()
+        self._inherit(self.args)
         self.bounds = self.dtype.limits
         if not self.dtype.is_float and not self.args[-1].dtype.is_float:
             self.bounds = intervals.of_operator(self.op, [arg.bounds for arg in self.args], self.dtype)
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.args
 
 
 @dataclass(eq=False, repr=False)
@@ -186,18 +192,10 @@ class Load(Expr):
     guarded: bool
 
     def __post_init__(self) -> None:
-        self._inherit()
-        self.dtype = self.tensor.dtype
+        self._inherit(self.subscripts)
+        self.dtype, self.children = self.tensor.dtype, (self.tensor, *self.subscripts)
         self.bounds = self.dtype.limits
         self.reads = True
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.subscripts
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.tensor, *self.subscripts)
 
 
 @dataclass(eq=False, repr=False)
@@ -215,6 +213,13 @@ class Array(Tensor):
 
 
 @dataclass(eq=False, repr=False)
+class Slice(Array):
+    """A part of the array in `slot`, which begins `start` elements into it."""
+
+    start: Extent
+
+
+@dataclass(eq=False, repr=False)
 class Stage(Tensor):
     """`stage[axes] = body`, combined over the axes in `over` if there are any."""
 
@@ -224,15 +229,11 @@ class Stage(Tensor):
     body: Expr
 
     def __post_init__(self) -> None:
-        self.dtype = self.body.dtype
+        self.dtype, self.children = self.body.dtype, (self.body,)
 
     @property
     def shape(self) -> tuple[Extent, ...]:  # type: ignore[override]
         return tuple([axis.extent for axis in self.axes])
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.body,)
 
 
 @dataclass(eq=False, repr=False)
@@ -245,11 +246,7 @@ class Scatter(Tensor):
     body: Expr
 
     def __post_init__(self) -> None:
-        self.dtype = self.body.dtype
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (*self.subscripts, self.body)
+        self.dtype, self.children = self.body.dtype, (*self.subscripts, self.body)
 
 
 @dataclass(eq=False, repr=False)
@@ -275,9 +272,8 @@ class Scan(Node):
     updated: tuple[Tensor, ...]
     emitted: tuple[Tensor, ...]
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (*self.initial, *self.updated, *self.emitted)
+    def __post_init__(self) -> None:
+        self.children = (*self.initial, *self.updated, *self.emitted)
 
 
 @dataclass(eq=False, repr=False)
@@ -289,16 +285,12 @@ class Scanned(Tensor):
 
     def __post_init__(self) -> None:
         source = (*self.scan.states, *self.scan.emitted)[self.position]
-        self.dtype = source.dtype
+        self.dtype, self.children = source.dtype, (self.scan,)
         self.shape = source.shape if self.is_final else (self.scan.length, *source.shape)
 
     @property
     def is_final(self) -> bool:
         return self.position < len(self.scan.states)
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.scan,)
 
 
 @dataclass(frozen=True)

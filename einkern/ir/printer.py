@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from einkern.ir import loops, traverse
-from einkern.ir.fingerprint import fingerprint
 from einkern.ir.nodes import (
     Affine,
     Apply,
@@ -19,13 +18,12 @@ from einkern.ir.nodes import (
     Scan,
     Scanned,
     Scatter,
+    Slice,
     Stage,
     State,
     Symbol,
     Tensor,
 )
-
-__all__ = ["fingerprint", "show", "show_plan", "show_program"]
 
 _SHORT, _LONG = 24, 100  # a shared expression is named beyond the first length, and any beyond the second
 _ATOM, _PRODUCT, _SUM = 9, 7, 6
@@ -113,6 +111,8 @@ class _Printer:
 
     def statement(self, statement: loops.Statement | loops.Step) -> None:
         match statement:
+            case loops.Kernel(name, arguments=arguments) if arguments:
+                self.line(f"kernel {name}, with {', '.join(f'{b.name} for {a.name}' for a, b in arguments.items())}")
             case loops.Kernel(name, task, body, parallel):
                 self.block(f"kernel {name}, {'parallel ' if parallel else ''}for {self._ranges([task])}:", body)
             case loops.Repeat(symbol, times, steps):
@@ -139,7 +139,8 @@ class _Printer:
         name = self._name(node)
         match node:
             case Array():
-                self.line(f"{name}: {self.layout(node)} = {'frozen ' if node.frozen else ''}slot {node.slot}")
+                start = f" from {self._extents([node.start])}" if isinstance(node, Slice) else ""
+                self.line(f"{name}: {self.layout(node)} = {'frozen ' if node.frozen else ''}slot {node.slot}{start}")
             case State():
                 self.line(f"{name}: {self._type(node)}")
             case Stage(axes, over, combiner, body):
@@ -219,7 +220,7 @@ class _Printer:
                 count = self._stems[node.name + "'"]
                 self._names[node] = node.name if count == 1 else f"{node.name}'{count}"
             else:
-                stems = {Array: "in", State: "state", Scan: "loop", loops.Register: "r"}
+                stems = {Array: "in", Slice: "in", State: "state", Scan: "loop", loops.Register: "r"}
                 self._names[node] = self._numbered(stems.get(type(node), "t"))
         return self._names[node]
 

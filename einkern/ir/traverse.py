@@ -1,6 +1,7 @@
 """Walking and rewriting the IR. Nothing here recurses, so the depth of a program is no limit."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from einkern.ir import affine, build
@@ -34,12 +35,12 @@ def postorder(roots: Iterable[T], successors: Callable[[T], Sequence[T]]) -> lis
 
 def nodes(*roots: Node) -> list[Node]:
     """Every node under `roots`, through loads into their tensors."""
-    return postorder(roots, lambda node: node.children)
+    return postorder(roots, attrgetter("children"))
 
 
 def subexpressions(*roots: Expr) -> list[Expr]:
     """Every expression under `roots`, stopping at tensors."""
-    return postorder(roots, lambda node: node.operands)
+    return postorder(roots, attrgetter("operands"))
 
 
 def loads(*roots: Expr) -> list[Load]:
@@ -90,8 +91,8 @@ def rewrite(roots: Sequence[N], rule: Callable[[Any, Any], Node | None]) -> tupl
     """
     done: dict[Node, Any] = {}
     for original in nodes(*roots):
-        children = tuple([done[child] for child in original.children])
-        node = original if children == original.children else with_children(original, children)
+        children = tuple([done[child] for child in before]) if (before := original.children) else ()
+        node = original if children == before else with_children(original, children)
         done[original] = rule(node, original) or node
     return tuple(done[root] for root in roots)
 

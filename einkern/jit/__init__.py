@@ -1,7 +1,9 @@
-"""The op layer: from a call to its signature, to a trace, to compiled code, to a launch.
+"""From a call to running code: adapt the arguments, look up, launch.
 
-Each level is cached in the one above it. An `Op` has a `Form` for each structure of inputs and set of constants. A
-form has a `Variant` for each signature, which holds the trace. A variant has an executable for each layout of its
-results. A `Route` is a variant at exact strides, and owns the native launchers. The `Kind` of a call's arrays
-chooses how it gets from the form to a route.
+    Op        the decorated function               op.py
+    FlatOp    at one structure and constants       flat_op.py    takes arrays through an `Adapter`, in arguments.py
+    Variant   at one signature: the trace          variant.py    gets code from a `Source`, in sources.py
+    Launcher  at exact strides, on one `Device`    launcher.py
+
+Each is remembered by the one above it, so a repeated call is one look-up and then native code.
 """

@@ -9,21 +9,19 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from einkern.ir.nodes import MAX_EXTENT
+from einkern.jit import hooks
 from einkern.jit.layout import Layout, NumpyArray
 from einkern.language import Value
 from einkern.language.operands import element_type
 from einkern.language.sites import error
 from einkern.language.tree import map_leaves
-
-if TYPE_CHECKING:
-    from einkern.jit.form import Form
 
 Item: TypeAlias = NumpyArray | float | int | bool  # what any launcher takes
 Leaves: TypeAlias = tuple[Any, ...]
@@ -78,7 +76,7 @@ def admit(leaf: Any) -> Item:
 
 def view_as_numpy(leaf: Any) -> NumpyArray:
     """It never copies, so it serves for outputs too."""
-    array = kind_of(leaf).view(leaf)
+    array = adapter_of(leaf).view(leaf)
     element_type(array.dtype)
     return array
 
@@ -88,13 +86,13 @@ def is_addressable(array: NumpyArray) -> bool:
 
 
 def layout_of(leaf: Any) -> Layout:
-    return Layout.dense(leaf.dtype, leaf.shape) if isinstance(leaf, Spec) else kind_of(leaf).layout(leaf)
+    return Layout.dense(leaf.dtype, leaf.shape) if isinstance(leaf, Spec) else adapter_of(leaf).layout(leaf)
 
 
-class Kind:
-    """How ops take one library's arrays. This class is NumPy's kind, and all that host memory needs is a `view`."""
+class Adapter:
+    """How ops take one library's arrays. This class is NumPy's adapter, and all that host memory needs is a `view`."""
 
-    rank = 0  # of the kinds in one call, the highest runs it and makes the results
+    rank = 0  # of the adapters in one call, the highest runs it and makes the results
 
     def view(self, leaf: Any) -> NumpyArray:
         """The same memory."""
@@ -109,7 +107,7 @@ class Kind:
     def wrap_all(self, results: Any, leaves: Leaves) -> Any:
         if self is NUMPY:
             return results
-        model = next(leaf for leaf in leaves if kind_of(leaf) is self)
+        model = next(leaf for leaf in leaves if adapter_of(leaf) is self)
         return map_leaves(lambda result: self.wrap(result, model), results)
 
     def layout(self, leaf: Any) -> Layout:
@@ -118,34 +116,19 @@ class Kind:
             return Layout.of(item)
         return Layout(_NUMBER_DTYPES[type(item)], (), (), weak=True)
 
-    def launch(self, form: Form, leaves: Leaves) -> Launch:
-        """From leaves to results. It is kept for all leaves that `Native.describe` cannot tell from these."""
-        items = tuple(map(admit, leaves))
-        if all(map(operator.is_, items, leaves)):
-            return form.route(items).launch()
-
-        def converting(leaves: Leaves) -> Any:
-            return self.wrap_all(form(tuple([admit(leaf) for leaf in leaves if leaf is not None])), leaves)
-
-        return converting
-
-    def write(self, form: Form, leaves: Leaves, out: Any) -> None:
-        items = tuple(map(admit, leaves))
-        route = form.route(items)
-        route.write(items, tuple([writable(leaf, form.name) for leaf in route.variant.leaves_of(out)]))
+    def bind(self, flat: Any, leaves: Leaves, out: Any) -> Launch | None:
+        """The launch of a `FlatOp`, for arrays that need more than a view. It takes the leaves, then those of `out`."""
+        return None
 
 
-NUMPY = Kind()
+NUMPY = Adapter()
 
 
-def kind_of(leaf: Any) -> Kind:
-    leaf_type: type = type(leaf)
-    kind = _kind_for(leaf_type)
-    if kind.rank < GPU_RANK and not isinstance(leaf, _ON_THE_HOST) and is_on_gpu(leaf):
-        from einkern.interop.cuda.calls import GPU_ARRAYS
-
-        return GPU_ARRAYS
-    return kind
+def adapter_of(leaf: Any) -> Adapter:
+    kind: type = type(leaf)
+    adapter = _adapter_for(kind)
+    is_elsewhere = adapter.rank < GPU_RANK and not isinstance(leaf, _ON_THE_HOST) and is_on_gpu(leaf)
+    return hooks.gpu_adapter() if is_elsewhere else adapter
 
 
 def is_on_gpu(leaf: Any) -> bool:
@@ -154,28 +137,17 @@ def is_on_gpu(leaf: Any) -> bool:
     return hasattr(type(leaf), "__cuda_array_interface__") or hasattr(leaf, "__cuda_array_interface__")
 
 
-def kind_among(leaves: Iterable[Any]) -> Kind:
+def adapter_among(leaves: Iterable[Any]) -> Adapter:
     samples = {type(leaf): leaf for leaf in leaves}
-    return max(map(kind_of, samples.values()), key=operator.attrgetter("rank"), default=NUMPY)
+    return max(map(adapter_of, samples.values()), key=operator.attrgetter("rank"), default=NUMPY)
 
 
 @functools.lru_cache
-def _kind_for(leaf_type: type) -> Kind:
-    """The one place that knows the kinds of arrays. Their modules are imported when the first one is seen."""
-    if issubclass(leaf_type, np.ndarray | np.generic):
-        return NUMPY
-    if (torch := sys.modules.get("torch")) and issubclass(leaf_type, torch.Tensor):
-        from einkern.interop.pytorch import TENSORS
-
-        return TENSORS
-    if hasattr(leaf_type, "__dlpack__"):
-        from einkern.interop.dlpack import PRODUCERS
-
-        return PRODUCERS
-    return NUMPY
+def _adapter_for(kind: type) -> Adapter:
+    return (not issubclass(kind, np.ndarray | np.generic) and hooks.adapter_for(kind)) or NUMPY
 
 
-def writable(leaf: Any, name: str) -> NumpyArray:
+def as_output(leaf: Any, name: str) -> NumpyArray:
     if isinstance(leaf, int | float | np.generic):
         raise error(TraceError, f"`out` of {name} holds a number, which cannot be written; use an array of shape ()")
     array = leaf if type(leaf) is np.ndarray else view_as_numpy(leaf)

@@ -3,15 +3,20 @@
 import ctypes
 import statistics
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from einkern.errors import TraceError
 from einkern.ir.loops import kernels_of
-from einkern.jit.arguments import admit
+from einkern.jit.arguments import admit, layout_of
+from einkern.jit.compiled import assemble, generate
+from einkern.jit.launcher import Device, launcher
+from einkern.jit.layout import Layouts
 from einkern.jit.op import Op
+from einkern.jit.variant import Variant
 from einkern.language.sites import error, reporting_bugs
+from einkern.runtime.executable import Executable
 from einkern.runtime.image import Image
-from einkern.runtime.lock import LOCK
 from einkern.runtime.targets import host_target
 
 _SECONDS = 0.2
@@ -27,23 +32,32 @@ class Timing(NamedTuple):
     traffic: int  # bytes
 
 
+class Rebuilt(Device):
+    """The host, with code that no cache has: it follows `schedule`, and reads the clock if it `exports` that."""
+
+    def __init__(self, variant: Variant, schedule: Any = None, exports: Sequence[str] = ()) -> None:
+        super().__init__()
+        with reporting_bugs():
+            self.plan, source = generate(variant.program(variant.results), host_target(), schedule, bool(exports))
+        image = Image.from_bytes(assemble(self.plan, source, host_target()))
+        self.executable = variant.link(image, variant.results, exports)
+
+    def load(self, variant: Variant, results: Layouts) -> Executable:
+        return self.executable
+
+
 def bench(op: Op, /, *args: Any, **kwargs: Any) -> list[Timing]:
     """Prints the median time, GFLOP/s and GB/s of each kernel of `op(*args, **kwargs)`, and returns the figures."""
-    from einkern.codegen.cpu import CLOCKS, assemble, emit_module
+    from einkern.codegen.cpu import CLOCKS
 
     if not isinstance(op, Op):
         raise error(TraceError, f"bench takes an op, not {op!r}; make one with `ek.op`")
-    form, leaves = op._parse(args, kwargs)
-    items, target = tuple(map(admit, leaves)), host_target()
-    route = form.route(items)
-    route.launch()(items)  # raises what a call would
-    variant = route.variant
-    plan = variant.build(variant.results, target)[0].plan
-    with LOCK, reporting_bugs():
-        image = Image.of(plan, assemble(emit_module(plan, target, timed=True), target))
-    executable = variant.link(image, variant.results, exports=[CLOCKS])
-    run = route.launcher(variant.results, [], variant.results + variant.checks, executable=executable)
-
+    flat, leaves = op._parse(args, kwargs)
+    items = tuple(map(admit, leaves))
+    flat(items)  # raises what a call would
+    variant = flat.variant(tuple(map(layout_of, items)))
+    device = Rebuilt(variant, exports=[CLOCKS])
+    run, plan, executable = launcher(variant, items, device), device.plan, device.executable
     kernels = kernels_of(plan.steps)
     clocks = (ctypes.c_int64 * 2 * len(kernels)).from_address(executable.library.address(CLOCKS))
     samples: list[list[tuple[int, int]]] = []

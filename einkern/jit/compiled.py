@@ -1,40 +1,26 @@
-"""One program for one target: found in the cache or compiled, and open to inspection."""
+"""One program for one target: its compiling, and what users can see of it."""
 
 import copy
 import gc
 import os
-import sys
 import textwrap
-import time
-from collections import Counter
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from html import escape
+from typing import Any
 
-from einkern.errors import NotBuiltError
+from einkern import progress
 from einkern.ir import formulas
-from einkern.ir.fingerprint import fingerprint
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.loops import Kernel, Plan, kernels_of
 from einkern.ir.nodes import Extent, Program
 from einkern.ir.target import Target
 from einkern.jit.layout import Sizes
+from einkern.jit.memo import once
 from einkern.language.sites import reporting_bugs
-from einkern.runtime import cache, prebuilt
 from einkern.runtime.image import Image
 from einkern.runtime.lock import LOCK
-
-_counts: Counter[str] = Counter()
-
-
-class CacheInfo(NamedTuple):
-    compiles: int
-    disk_hits: int
-
-
-def cache_info() -> CacheInfo:
-    """How many op signatures this process has compiled, and how many it has found on disk."""
-    return CacheInfo(_counts["compiles"], _counts["disk_hits"])
 
 
 class Compiled:
@@ -42,13 +28,13 @@ class Compiled:
 
     def __init__(self, program: Program, target: Target | GpuTarget, call: str) -> None:
         self._program, self._target, self._call = program, target, call
-        self._made: list[tuple[Plan, str]] = []  # at most one, shared with every copy
+        self._made: dict[None, tuple[Plan, str]] = {}  # shared with every copy
         self._sizes: Sizes = {symbol: symbol.typical for symbol in program.symbols}
 
     def _at(self, sizes: Sizes) -> "Compiled":
         """The same code, with its memory counted for these dynamic extents."""
         sized = copy.copy(self)
-        sized._sizes = sizes
+        sized._sizes = {**self._sizes, **sizes}
         return sized
 
     @property
@@ -93,81 +79,83 @@ class Compiled:
         return f"<{self._call}, compiled for {self._target.name}>"
 
     def _repr_html_(self) -> str:
-        from einkern.interop.notebook import as_html
-
-        return as_html(self)
+        """The paragraphs of `explain()`, each under its first line, then the generated code, folded."""
+        (title, _, summary), *kernels = (part.partition("\n") for part in escape(self.explain()).split("\n\n"))
+        parts = [f"<p><strong><code>{title}</code></strong><br>{summary.replace(chr(10), '<br>')}</p>"]
+        parts += [_section(heading, notes, is_open=len(kernels) <= 8) for heading, _, notes in kernels]
+        parts.append(_section(f"generated code, {len(self.source.splitlines()):,} lines", escape(self.source)))
+        return f"<div>{''.join(parts)}</div>"
 
     def _bytes(self, size: Extent) -> int:
         return formulas.value(size, self._sizes)
 
     def _make(self) -> tuple[Plan, str]:
-        with LOCK, reporting_bugs():
-            if not self._made:
-                self._made.append(_generate(self._program, self._target))
-                assert self._made[0][0].symbols == self._program.symbols, "the frame is laid out from the program"
-            return self._made[0]
+        return once(self._made, None, lambda: generate(self._program, self._target))
+
+    def _image(self) -> bytes:
+        """What the cache holds."""
+        return assemble(*self._make(), self._target)
 
 
-def build(program: Program, target: Target | GpuTarget, call: str, reason: str) -> tuple[Compiled, bytes]:
-    """The caller holds the lock. `call` and `reason` are for people."""
-    compiled = Compiled(program, target, call)
-    content = fingerprint(program)
-    key = cache.key_for(content, target)
-    if payload := prebuilt.read(content, target) or cache.read(key):
-        _counts["disk_hits"] += 1
-        return compiled, payload
-    if not prebuilt.may_compile():
-        raise NotBuiltError(call)
+def generate(
+    program: Program, target: Target | GpuTarget, schedule: Any = None, timed: bool = False
+) -> tuple[Plan, str]:
+    """The loop IR, and the LLVM IR or CUDA C. A CPU takes the decisions in `schedule`, and can time its kernels."""
+    with LOCK:  # or a fork could leave the child these modules half imported
+        from einkern.compiler.pipeline import compile_program
 
-    start = time.perf_counter()
+        backend = _backend(target)
     with _collector_paused():
-        payload = _assemble(*compiled._make(), target)
-    problem = cache.write(key, payload, f"{target.name} {call}")
-    _counts["compiles"] += 1
-    if os.environ.get("EINKERN_LOG", "").strip().lower() not in ("", *prebuilt.OFF):
-        line = f"einkern: compiled {call.partition('(')[0]} in {time.perf_counter() - start:.3f} s: {reason}"
-        print(line + (f" (not cached: {problem})" if problem else ""), file=sys.stderr)
-    return compiled, payload
+        plan = compile_program(program, target, schedule)
+        progress.report("generating code")
+        return plan, backend.emit_module(plan, target, **{"timed": True} if timed else {})
 
 
 @reporting_bugs()
-def machine_code(program: Program, target: Target | GpuTarget) -> bytes:
-    """What the cache would hold, with no look at any cache."""
-    return _assemble(*_generate(program, target), target)
+def assemble(plan: Plan, source: str, target: Target | GpuTarget) -> bytes:
+    progress.report("generating machine code")
+    with LOCK:
+        code = _backend(target).assemble(source, target)
+        if isinstance(target, Target):
+            return Image.of(plan, code).to_bytes()
+        from einkern.runtime.cuda.image import GpuImage
+
+        return GpuImage.of(plan, code).to_bytes()
+
+
+def _backend(target: Target | GpuTarget) -> Any:
+    if isinstance(target, GpuTarget):
+        from einkern.codegen import cuda
+
+        return cuda
+    from einkern.codegen import cpu
+
+    return cpu
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """The compiler's many nodes set off full collections, each a tenth of a second in a process that has PyTorch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if gc.isenabled():
+        _paused.add(threading.get_ident())
+        gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        if threading.get_ident() in _paused:
+            _resume_collector()
 
 
-def _generate(program: Program, target: Target | GpuTarget) -> tuple[Plan, str]:
-    if isinstance(target, GpuTarget):
-        from einkern.codegen import cuda
-        from einkern.compiler.gpu import lowering
-
-        plan = lowering.compile_program(program, target)
-        return plan, cuda.emit_module(plan, target)
-    from einkern.codegen import cpu
-    from einkern.compiler import pipeline
-
-    plan = pipeline.compile_program(program, target)
-    return plan, cpu.emit_module(plan, target)
+def _resume_collector() -> None:
+    if _paused:
+        _paused.clear()
+        gc.enable()
 
 
-def _assemble(plan: Plan, source: str, target: Target | GpuTarget) -> bytes:
-    if isinstance(target, GpuTarget):
-        from einkern.codegen import cuda
-        from einkern.runtime.cuda.image import GpuImage
+_paused: set[int] = set()  # the thread that paused it
+os.register_at_fork(after_in_child=_resume_collector)
 
-        return GpuImage.of(plan, cuda.assemble(source, target)).to_bytes()
-    from einkern.codegen import cpu
 
-    return Image.of(plan, cpu.assemble(source, target)).to_bytes()
+def _section(heading: str, text: str, is_open: bool = False) -> str:
+    start = '<details open="">' if is_open else "<details>"
+    return f'{start}<summary>{heading}</summary><pre style="max-height: 30em; overflow: auto">{text}</pre></details>'

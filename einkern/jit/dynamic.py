@@ -1,8 +1,5 @@
 """Dynamic axes: one trace and one kernel for every size of the axes that `dynamic=` names."""
 
-from __future__ import annotations
-
-import contextlib
 import itertools
 import math
 import operator
@@ -12,28 +9,35 @@ from typing import Any
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import formulas, traverse
-from einkern.ir.nodes import Extent, Stage, Symbol
-from einkern.jit.layout import Sizes
-from einkern.jit.variant import Layouts, Variant
+from einkern.ir.nodes import Stage, Symbol
+from einkern.jit.layout import Layouts, Sizes
+from einkern.jit.memo import once
+from einkern.jit.unification import Place, Ties, unify, with_symbols
+from einkern.jit.variant import Variant
 from einkern.language.extents import TRIAL_SIZES
 from einkern.language.sites import error
+from einkern.language.tracing import Traced
 from einkern.language.tree import flatten
 from einkern.runtime import prebuilt
 
-Place = tuple[int, int]  # an argument and one of its axes
-Ties = dict[Place, Place]  # each dynamic axis, and the declared one whose extent it has
+Declared = Sequence[tuple[str, tuple[int, ...]]]  # the name and the dynamic axes of each leaf
 
 LONGEST = 1 << 29  # so that tests on indices fit 32-bit lanes; a longer axis compiles as a static one
 _TYPICAL_ELEMENTS = 1 << 20
 _LEAST_TYPICAL = 8
 _MOST_POINTS = 1 << 33  # in one stage, at typical sizes
-_MOST_TRACES, _MOST_HOPEFUL_TRACES = 200, 16
 
 
-def declared_axes(dynamic: Any, name: str, parameters: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    """What `dynamic=` says, checked."""
+def declared_axes(dynamic: Any, name: str, parameters: Sequence[str]) -> dict[str, Any]:
+    """What `dynamic=` says, checked: for each parameter a tuple of axes, or a dict of the same for its parts."""
+
+    def checked(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {key: checked(part) for key, part in given.items()}
+        return tuple(map(operator.index, flatten(given)[0]))
+
     try:
-        axes = {key: tuple(map(operator.index, flatten(given)[0])) for key, given in dict(dynamic or {}).items()}
+        axes: dict[str, Any] = checked(dict(dynamic or {}))
     except (TypeError, ValueError):
         raise error(TraceError, f'dynamic= gives axes by parameter, as in {{"x": (0,)}}, not {dynamic!r}') from None
     if unknown := axes.keys() - set(parameters):
@@ -41,17 +45,26 @@ def declared_axes(dynamic: Any, name: str, parameters: Sequence[str]) -> dict[st
     return axes
 
 
-class Family:
-    """The variants of one form that have symbols for extents. Each is held at the typical values of those.
+def axes_of_leaves(name: str, axes: Any, argument: Any) -> Declared:
+    """A dict goes by keys, a named tuple by fields, and a list or tuple by positions."""
+    if not isinstance(axes, dict) or argument is None:
+        return [(name, axes)] * len(flatten(argument)[0])
+    parts = argument._asdict() if hasattr(argument, "_fields") else argument
+    parts = parts if isinstance(parts, dict) else dict(enumerate(parts)) if isinstance(parts, list | tuple) else {}
+    if unknown := [key for key in axes if key not in parts]:
+        has = f"has only {list(parts)}" if parts else "has no parts"
+        raise error(TraceError, f"dynamic= names {name}[{unknown[0]!r}], but {name} {has}")
+    return [leaf for key, part in parts.items() for leaf in axes_of_leaves(f"{name}[{key!r}]", axes.get(key, ()), part)]
 
-    `declared` has the name and the dynamic axes of each argument.
-    """
+
+class DynamicVariants:
+    """The variants of one flat op that have symbols for extents. Each is held at the typical values of those."""
 
     def __init__(
-        self, name: str, declared: Sequence[tuple[str, tuple[int, ...]]], trace: Callable[[Layouts], Variant]
+        self, name: str, declared: Declared, trace: Callable[[Layouts], Variant], probe: Callable[[Layouts], Traced]
     ) -> None:
-        self._name, self._declared, self._trace = name, declared, trace
-        self._general: list[Variant] = []
+        self._name, self._declared, self._trace, self._probe = name, declared, trace, probe
+        self._general: dict[Layouts, Variant] = {}  # by the call that each was made for
 
     def find(self, layouts: Layouts) -> tuple[Variant, Sizes] | None:
         """A general variant and the sizes at which it takes `layouts`; None if they need a static one."""
@@ -75,104 +88,63 @@ class Family:
 
     def _candidates(self, layouts: Layouts) -> Iterator[Variant]:
         """Those so far, and then a new one."""
-        yield from self._general
-        places = self._places(layouts)
-        if places and all(layouts[at].shape[axis] <= LONGEST for at, axis in places):
-            self._general.append(self._tied(layouts, places))
-            yield self._general[-1]
-
-    def _places(self, layouts: Layouts) -> list[Place]:
+        yield from list(self._general.values())
         places = []
         for at, (layout, (name, axes)) in enumerate(zip(layouts, self._declared, strict=True)):
             for axis in axes if layout.shape else ():
                 if not -len(layout.shape) <= axis < len(layout.shape):
                     raise error(ShapeError, f"dynamic= names axis {axis} of {name}, which is {layout}")
                 places.append((at, axis % len(layout.shape)))
-        return places
+        if places and all(layouts[at].shape[axis] <= LONGEST for at, axis in places):
+            yield once(self._general, layouts, lambda: self._generalise(layouts, places), traces=True)
 
-    def _tied(self, layouts: Layouts, places: list[Place]) -> Variant:
-        """Finds which other axes must equal a dynamic one, by tying those of its size while that moves the error."""
-        first: list[Exception] = []
-        pending: list[tuple[Ties, str]] = [({place: place for place in places}, "")]
-        if prebuilt.folders():
-            from einkern.aot.detours import built_ties
-
-            pending += [(ties, "") for ties in built_ties(self._name, layouts, places)]
-        # Arguments of one shape give the same error one after another, so an unmoved error is a last resort.
-        unmoved: list[tuple[Ties, str]] = []
-        last_resorts = 0
-        for _ in range(_MOST_TRACES):
-            if not pending and (not unmoved or (last_resorts := last_resorts + 1) > _MOST_HOPEFUL_TRACES):
-                break
-            ties, before = pending.pop() if pending else unmoved.pop()
-            try:
-                variant = self._trace(self._generalised(layouts, ties))
-            except (ShapeError, TraceError) as problem:
-                first.append(problem)
-                further = [(more, str(problem)) for more in _further_ties(layouts, ties, str(problem))]
-                (unmoved if str(problem) == before else pending).extend(reversed(further))
-            else:
-                return self._refined(variant, layouts, ties)
-        self._trace(layouts)  # a fault that has nothing to do with symbols is best told in numbers
-        raise first[0]
-
-    def _refined(self, variant: Variant, layouts: Layouts, ties: Ties) -> Variant:
-        """Also ties the axes that make a run-time check needless, and tunes for a size that is not absurd."""
-        options = list(itertools.islice(_further_ties(layouts, ties), _MOST_HOPEFUL_TRACES))
-        while options and variant.checks:
-            more = options.pop(0)
-            with contextlib.suppress(ShapeError, TraceError):
-                if len((other := self._trace(self._generalised(layouts, more))).checks) < len(variant.checks):
-                    return self._refined(other, layouts, more)
+    def _generalise(self, layouts: Layouts, places: list[Place]) -> Variant:
+        """Ties as few other axes to the declared ones as it must, and tunes for a size that is not absurd."""
+        found: list[tuple[Variant, Ties]] = []
+        tried: list[Ties] = []
+        plain = {place: place for place in places}
+        for ties in itertools.chain(
+            _built_ties(self._name, layouts, places), [plain], unify(layouts, places, self._probe)
+        ):
+            if ties not in tried:
+                tried.append(ties)
+                try:
+                    found.append((self._trace(_at_typical_sizes(layouts, ties)), ties))
+                except (ShapeError, TraceError) as problem:
+                    failure = problem
+                if found and (ties is not plain or not found[-1][0].checks):
+                    break
+        if not found:
+            self._trace(layouts)  # a fault that has nothing to do with symbols is best told in numbers
+            raise failure
+        variant, ties = min(found, key=lambda pair: len(pair[0].checks))
         stages = [tensor for tensor in traverse.tensors(*variant.tensors) if isinstance(tensor, Stage)]
         sizes, shrink = dict(variant.sizes), 1
         while max(sizes.values()) > _LEAST_TYPICAL and any(_points(stage, sizes) > _MOST_POINTS for stage in stages):
             sizes, shrink = {symbol: size // 2 for symbol, size in sizes.items()}, 2 * shrink
-        return variant if shrink == 1 else self._trace(self._generalised(layouts, ties, shrink))
-
-    def _generalised(self, layouts: Layouts, ties: Ties, shrink: int = 1) -> Layouts:
-        symbols = {
-            owner: Symbol(f"N{n or ''}", (0, LONGEST), max(_typical(layouts, ties, owner) // shrink, _LEAST_TYPICAL))
-            for n, owner in enumerate(dict.fromkeys(ties.values()))
-        }
-
-        def extent(place: Place, size: int) -> Extent:
-            return symbols[ties[place]] if place in ties else size
-
-        return tuple(
-            layout.with_extents([extent((at, axis), size) for axis, size in enumerate(layout.shape)])
-            for at, layout in enumerate(layouts)
-        )
+        return variant if shrink == 1 else self._trace(_at_typical_sizes(layouts, ties, shrink))
 
 
-def _further_ties(layouts: Layouts, ties: Ties, message: str = "") -> Iterator[Ties]:
-    """One more axis tied to a dynamic one of its size. Likeliest are those that `message` names or whose shape it
-    shows, then those at the same position, and nearby."""
-    options = [
-        (owner, (at, axis))
-        for owner in dict.fromkeys(ties.values())
-        for at, layout in enumerate(layouts)
-        for axis, size in enumerate(layout.shape)
-        if size == layouts[owner[0]].shape[owner[1]]
-        and ((at, axis) not in ties or ties[at, axis] == (at, axis) > owner)
-    ]
-    shown = [re.findall(r"\w+", re.sub(r"N\d*", "N", shape)) for shape in re.findall(r"\(([^()]*)\)", message)]
-    is_shown = [
-        ["N" if (at, n) in ties else str(size) for n, size in enumerate(x.shape)] in shown
-        for at, x in enumerate(layouts)
-    ]
-    named = [int(axis) for axis in re.findall(r"axis (\d+)", message)]
-    options.sort(
-        key=lambda pair: (
-            not (is_shown[pair[1][0]] and pair[1][1] in named),
-            not is_shown[pair[1][0]],
-            pair[1] not in ties,
-            pair[0][1] != pair[1][1],
-            abs(pair[0][0] - pair[1][0]),
-        )
-    )
-    for owner, place in options:
-        yield {**{key: owner if value == place else value for key, value in ties.items()}, place: owner}
+def _built_ties(name: str, layouts: Layouts, declared: list[Place]) -> Iterator[Ties]:
+    """Which axes were built as one dynamic extent. A call cannot tell, if that is 1 or the size of another axis."""
+    sizes = {(at, axis): size for at, layout in enumerate(layouts) for axis, size in enumerate(layout.shape)}
+    for takes in dict.fromkeys(built.takes for built in prebuilt.signatures()[::-1] if built.name == name):
+        shapes = [re.findall(r"\w+", text)[1:] for text in takes.split()]
+        words = {(at, axis): word for at, shape in enumerate(shapes) for axis, word in enumerate(shape)}
+        if words.keys() == sizes.keys():
+            owners = {words[place]: place for place in reversed(declared) if not words[place].isdigit()}
+            ties = {place: owners[words[place]] for place in (*declared, *words) if words[place] in owners}
+            fits = all(sizes[at] == sizes[ties[at]] if at in ties else words[at] == str(sizes[at]) for at in sizes)
+            if fits and ties.keys() >= set(declared):
+                yield ties
+
+
+def _at_typical_sizes(layouts: Layouts, ties: Ties, shrink: int = 1) -> Layouts:
+    symbols = {
+        owner: Symbol(f"N{n or ''}", (0, LONGEST), max(_typical(layouts, ties, owner) // shrink, _LEAST_TYPICAL))
+        for n, owner in enumerate(dict.fromkeys(ties.values()))
+    }
+    return with_symbols(layouts, {place: symbols[owner] for place, owner in ties.items()})
 
 
 def _typical(layouts: Layouts, ties: Ties, owner: Place) -> int:
@@ -180,9 +152,7 @@ def _typical(layouts: Layouts, ties: Ties, owner: Place) -> int:
     size = _TYPICAL_ELEMENTS
     for at in {at for (at, _), tied in ties.items() if tied == owner}:
         fixed = [extent for axis, extent in enumerate(layouts[at].shape) if (at, axis) not in ties]
-        room = _TYPICAL_ELEMENTS
-        for extent in fixed:
-            room //= max(extent, 1)
+        room = _TYPICAL_ELEMENTS // math.prod(max(extent, 1) for extent in fixed)
         size = min(size, 1 << room.bit_length() // (len(layouts[at].shape) - len(fixed)))
     return size
 
@@ -192,7 +162,7 @@ def _points(stage: Stage, sizes: Sizes) -> int:
     return elements * (max(terms, 256) if stage.over else 1)
 
 
-def _fit(general: Layouts, layouts: Layouts) -> Mapping[Symbol, int] | None:
+def _fit(general: Layouts, layouts: Layouts) -> Sizes | None:
     sizes: dict[Symbol, int] = {}
     for pattern, layout in zip(general, layouts, strict=True):
         pairs = zip(pattern.extents or (), layout.shape, strict=False)

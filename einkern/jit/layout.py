@@ -60,6 +60,10 @@ class Layout(NamedTuple):
         return (*(axis for axis in axes if axis not in long), *long)
 
     @property
+    def dense_byte_strides(self) -> tuple[int, ...]:
+        return tuple([step * self.dtype.size for step in dense_strides(self.shape, self.order)])
+
+    @property
     def is_row_major(self) -> bool:
         return self.order == tuple(range(len(self.shape)))
 
@@ -93,7 +97,7 @@ class Layout(NamedTuple):
         ]
         return Array(slot, self.dtype, self.traced_shape, tuple(strides), False)
 
-    def run_time_strides(self, array: NumpyArray) -> list[int]:
+    def run_time_strides(self, array: Any) -> list[int]:
         """The values of the symbols in `as_array`, for an array of this layout."""
         return [array.strides[axis] // array.itemsize for axis, step in enumerate(self.strides) if step is None]
 
@@ -104,6 +108,9 @@ class Layout(NamedTuple):
         if None in self.strides or not self.is_row_major:
             text += f" strides ({','.join('any' if step is None else str(step) for step in self.strides)})"
         return text
+
+
+Layouts = tuple[Layout, ...]  # of a call's leaves, which are its signature; or of its results
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:

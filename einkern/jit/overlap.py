@@ -24,10 +24,11 @@ def spans_of(items: Sequence[Any]) -> list[Span]:
     return spans
 
 
-def neighbours(items: Sequence[Any], spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
+def neighbours(addresses: Sequence[int], spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
     """The (earlier, later) positions whose spans meet, found by a sweep: an optimiser's step has hundreds of arrays."""
-    address = native().address
-    placed = sorted([((at := address(items[position])) + low, at + high, position) for position, low, high in spans])
+    placed = sorted(
+        [(at + low, at + high, position) for at, (position, low, high) in zip(addresses, spans, strict=True)]
+    )
     for index, (_, end, position) in enumerate(placed):
         for later in range(index + 1, len(placed)):
             start, _, other = placed[later]
@@ -36,19 +37,17 @@ def neighbours(items: Sequence[Any], spans: Sequence[Span]) -> Iterator[tuple[in
             yield (position, other) if position < other else (other, position)
 
 
-def may_overlap(first: NumpyArray, second: NumpyArray) -> bool:
+def may_overlap(first: Any, second: Any) -> bool:
     try:
         return bool(np.shares_memory(first, second, max_work=_WORK_LIMIT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def is_same_view(first: NumpyArray, second: NumpyArray) -> bool:
-    return (native().address(first), first.shape, first.itemsize) == (
-        native().address(second),
-        second.shape,
-        second.itemsize,
-    ) and all(a == b or size == 1 for a, b, size in zip(first.strides, second.strides, first.shape, strict=True))
+def is_same_view(first: Any, second: Any) -> bool:
+    one, other = ((native().address(array), array.shape, array.itemsize) for array in (first, second))
+    steps = zip(first.strides, second.strides, first.shape, strict=True)
+    return one == other and all(a == b or size == 1 for a, b, size in steps)
 
 
 def overlaps_itself(array: NumpyArray) -> bool:

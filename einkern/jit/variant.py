@@ -1,35 +1,25 @@
-"""An op at one signature: its trace, and the code made from it."""
+"""An op at one signature: its trace, and the program that the compiler takes."""
 
 from __future__ import annotations
 
 import copy
-import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from einkern.errors import NotBuiltError, ShapeError, TraceError
+from einkern.errors import ShapeError, TraceError
 from einkern.ir import formulas, traverse
-from einkern.ir.gpu import GpuTarget
 from einkern.ir.nodes import Expr, Program, Scan, Scatter, Stage, Symbol, Tensor
-from einkern.ir.target import Target
 from einkern.jit.arguments import Item
-from einkern.jit.compiled import Compiled, build
-from einkern.jit.layout import Layout, NumpyArray, Sizes, result_layout
+from einkern.jit.layout import Layouts, Sizes, result_layout
 from einkern.language import tracing
 from einkern.language.sites import error, reporting_bugs
 from einkern.language.tree import leaves_like, unflatten
 from einkern.runtime.executable import Executable, require_addressable
 from einkern.runtime.image import Image
-from einkern.runtime.lock import LOCK
-from einkern.runtime.targets import host_target
 
-if TYPE_CHECKING:
-    from einkern.runtime.cuda.driver import Driver
-    from einkern.runtime.cuda.executable import GpuExecutable
-
-Layouts = tuple[Layout, ...]
 Record = Callable[[Sequence[tracing.Parameter]], tracing.Traced]
 
 _LONGEST_TEXT = 120  # of one argument in a message
@@ -50,11 +40,11 @@ class Variant:
     request: Request | None = None
 
     def __init__(self, name: str, record: Record, arguments: Layouts, texts: dict[str, str], reason: str):
-        """Calls `record`, under the caller's lock. `texts` shows each argument; `reason` says why this one is new."""
-        self.name, self.arguments, self.texts, self._reason = name, arguments, texts, reason
-        self._record = record
-        parameters = [tracing.Parameter(layout.as_array(slot), layout.weak) for slot, layout in enumerate(arguments)]
-        traced = record(parameters)
+        """Calls `record`. `texts` shows each argument; `reason` says why this one is new."""
+        self.name, self.arguments, self.texts, self.reason = name, arguments, texts, reason
+        parameters, start = parameters_for(arguments), time.monotonic()
+        traced, self._record = record(parameters), record
+        self.seconds = time.monotonic() - start
         self.structure, self._checks = traced.structure, traced.checks
         self._inputs = (*(parameter.array for parameter in parameters), *(array for array, _ in traced.captured))
         self.frozen = [values for _, values in traced.captured]
@@ -70,9 +60,11 @@ class Variant:
         self.results, self.checks = tuple(layouts[: len(traced.results)]), tuple(layouts[len(traced.results) :])
         for layout in () if self.sizes else self.results:
             require_addressable(layout.size_in_bytes, f"a result of {name}, {layout}")
-        self._builds: dict[tuple[Layouts, Target | GpuTarget], tuple[Compiled, bytes]] = {}
-        self._on_gpus: dict[tuple[Layouts, GpuTarget, Driver], GpuExecutable] = {}
-        self._executables: dict[Layouts, Executable] = {}
+        self.code: dict[Hashable, Any] = {}  # what `sources` has built and loaded
+
+    @property
+    def call(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={abridge(text)}' for name, text in self.texts.items())})"
 
     @property
     def first_output_slot(self) -> int:
@@ -80,8 +72,8 @@ class Variant:
 
     def at(self, arguments: Layouts) -> Variant:
         """The same trace, for arguments with other strides."""
-        with LOCK, reporting_bugs():
-            return Variant(self.name, self._record, arguments, self.texts, self._reason)
+        with reporting_bugs():
+            return Variant(self.name, self._record, arguments, self.texts, self.reason)
 
     def admits(self, sizes: Sizes) -> bool:
         """Whether the trace holds at `sizes`: its assumptions do, no extent is negative, no maximum is empty."""
@@ -104,80 +96,31 @@ class Variant:
     def general(self) -> Variant:
         return self._general or self
 
-    def _generalised(self, results: Layouts) -> Layouts:
-        assert self._general
+    def generalised(self, results: Layouts) -> Layouts:
+        """What these layouts of its results are to `general`."""
+        if not self._general:
+            return results
         triples = zip(results, self.results, self._general.results, strict=True)
         return tuple(own if given == usual else given.with_extents(own.traced_shape) for given, usual, own in triples)
-
-    def build(self, results: Layouts, target: Target | GpuTarget) -> tuple[Compiled, bytes]:
-        """With its image, as the cache holds it."""
-        if self._general:
-            compiled, payload = self._general.build(self._generalised(results), target)
-            return compiled._at(self.sizes), payload
-        with LOCK, reporting_bugs():
-            if (results, target) not in self._builds:
-                call = f"{self.name}({', '.join(f'{name}={abridge(text)}' for name, text in self.texts.items())})"
-                reason = self._reason if results == self.results else f"out={abridge(repr(self.assemble(results)))}"
-                if target != host_target():
-                    reason += f", for {target.name}"
-                try:
-                    self._builds[results, target] = build(self.program(results), target, call, reason)
-                except NotBuiltError:
-                    from einkern.aot.misses import not_built
-
-                    raise not_built(self, results, target) from None
-                if notes := os.environ.get("_EINKERN_RECORD"):
-                    from einkern.aot.recorder import note
-
-                    note(self, notes)
-            return self._builds[results, target]
-
-    def load(self, results: Layouts) -> Executable:
-        if self._general:
-            return self._general.load(self._generalised(results))
-        if results not in self._executables:
-            with LOCK, reporting_bugs():
-                if results not in self._executables:
-                    image = Image.from_bytes(self.build(results, host_target())[1])
-                    self._executables[results] = self.link(image, results)
-        return self._executables[results]
-
-    def load_on_gpu(self, results: Layouts, target: GpuTarget, driver: Driver, stream: int) -> GpuExecutable:
-        """The driver is current."""
-        if self._general:
-            return self._general.load_on_gpu(self._generalised(results), target, driver, stream)
-        key = results, target, driver
-        if key not in self._on_gpus:
-            with LOCK, reporting_bugs():
-                from einkern.runtime.cuda.executable import GpuExecutable
-                from einkern.runtime.cuda.image import GpuImage
-
-                if key not in self._on_gpus:
-                    image = GpuImage.from_bytes(self.build(results, target)[1])
-                    self._on_gpus[key] = GpuExecutable(image, len(self.arguments), self.frozen, driver, stream)
-        return self._on_gpus[key]
 
     def link(self, image: Image, results: Layouts, exports: Sequence[str] = ()) -> Executable:
         symbols = len(self.sizes) + sum(layout.strides.count(None) for layout in self.arguments + results)
         return Executable(image, len(self.arguments), self.frozen, len(self.tensors), symbols, exports)
 
     def interpret(self, items: Sequence[Item]) -> Any:
+        from einkern.ir.interpreter import interpret
+
         inputs = [np.asarray(item, layout.dtype.numpy) for item, layout in zip(items, self.arguments, strict=True)]
-        with LOCK, reporting_bugs():
-            from einkern.ir.interpreter import interpret
-
+        with reporting_bugs():
             outputs = interpret(self.tensors, dict(enumerate(inputs + self.frozen)), self.sizes)
-        return self.finish(outputs)
+        return self.assemble(self.verified(outputs))
 
-    def finish(self, outputs: Sequence[NumpyArray]) -> Any:
-        """What the op returns, unless a check failed."""
-        count = len(self.results)
-        self.verify(outputs[count:])
-        return self.assemble(outputs[:count])
-
-    def verify(self, outcomes: Sequence[Any]) -> None:
-        for check, outcome in zip(self._checks, outcomes, strict=True):
+    def verified(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        """`outputs` without the outcomes of the checks, which come last, unless one of those failed."""
+        count = len(outputs) - len(self._checks)
+        for check, outcome in zip(self._checks, outputs[count:], strict=True):
             check.verify(int(outcome))
+        return outputs[:count]
 
     def assemble(self, results: Sequence[Any]) -> Any:
         return unflatten(self.structure, results)
@@ -192,10 +135,14 @@ class Variant:
 
     def program(self, results: Layouts) -> Program:
         if self._general:
-            return self._general.program(self._generalised(results))
+            return self._general.program(self.generalised(results))
         outputs = tuple(layout.as_array(slot) for slot, layout in enumerate(results + self.checks, len(self._inputs)))
         strides = [step for array in self._inputs + outputs for step in array.strides if isinstance(step, Symbol)]
         return Program(self._inputs, outputs, self.tensors, tuple(dict.fromkeys([*self.sizes, *strides])))
+
+
+def parameters_for(arguments: Layouts) -> list[tracing.Parameter]:
+    return [tracing.Parameter(layout.as_array(slot), layout.weak) for slot, layout in enumerate(arguments)]
 
 
 def _dynamic_lengths(results: Sequence[Tensor], checks: Sequence[Tensor]) -> dict[Expr, int]:

@@ -26,7 +26,8 @@ class Trace:
         self.specialises = specialises
         self.default_dtype = FLOAT32  # of a float that nothing else gives a type
         self.captured: list[tuple[Array, np.ndarray[Any, Any]]] = []
-        self.last_capture: dict[int, int] = {}  # from the id of an array to its place in `captured`
+        # From the id of an array to its place in `captured`, and the array itself, so that no other gets that id.
+        self.last_capture: dict[int, tuple[int, object]] = {}
         self.requirements: list[Requirement] = []  # not yet proved, nor made into checks
         self.checks: list[Check] = []
         self.assumed: list[Expr] = []  # functions of dynamic extents that the trace takes to be 0

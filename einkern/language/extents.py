@@ -18,6 +18,14 @@ _MOST_ELEMENTS = 1 << 62
 TRIAL_SIZES = range(2, 1025)  # of a dynamic extent, when looking for one that an op takes
 
 
+class Candidate(Symbol):
+    """A static extent, in a trace that asks whether it must equal a dynamic one. If it is 1, it still broadcasts."""
+
+
+def is_unit(size: Extent) -> bool:
+    return size == 1 or (isinstance(size, Candidate) and size.typical == 1)
+
+
 def integer(given: Any, role: str) -> Extent:
     """An integer that is known when the op is compiled, or is a function of dynamic extents."""
     if isinstance(given, Value):
@@ -140,14 +148,14 @@ def broadcast(shapes: Sequence[tuple[Extent, ...]]) -> tuple[Extent, ...]:
         elif sizes:
             rank = max(len(result), len(sizes))
             pairs = list(zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(sizes)) + sizes, strict=True))
-            if not all(1 in pair or agree(*pair) for pair in pairs):
+            if not all(any(map(is_unit, pair)) or agree(*pair) for pair in pairs):
                 raise error(ShapeError, f"shapes {' and '.join(map(show_shape, shapes))} do not broadcast together")
             result = tuple([min(pair, key=_awkwardness) for pair in pairs])
     return result
 
 
 def _awkwardness(size: Extent) -> tuple[bool, int]:
-    return size == 1, 0 if isinstance(size, int) else len(traverse.subexpressions(size))
+    return is_unit(size), 0 if isinstance(size, int) else len(traverse.subexpressions(size))
 
 
 def _symbols(size: Expr) -> set[Symbol]:

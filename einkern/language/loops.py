@@ -12,7 +12,7 @@ from einkern.ir.dtypes import FLOAT64, INT64
 from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Scanned, State, Tensor, in_order
 from einkern.language import checks, context, extents, limits, shaping, tree
 from einkern.language.binding import element_at, free_indices, index, positional, reopen, stage, tensor
-from einkern.language.operands import lift, subscripts_of
+from einkern.language.operands import lift, spread_over, subscripts_of
 from einkern.language.promotion import astype, common_type, converted
 from einkern.language.reductions import widened
 from einkern.language.sites import error, relay
@@ -66,10 +66,10 @@ def scan(
         carries = widened_carries
 
     initial: list[Tensor] = [stage(carry, axes) for carry, axes in zip(carries, indices, strict=True)]
-    updated: list[Tensor] = [
-        stage(converted(update, carry.element, carry.origin), axes)
-        for update, carry, axes in zip(updates, carries, indices, strict=True)
-    ]
+    updated: list[Tensor] = []
+    for update, carry, axes in zip(updates, carries, indices, strict=True):
+        expr = spread_over(carry.extents, converted(update, carry.element, carry.origin).expr, update)
+        updated.append(stage(carry.like(expr), axes))
     emitted = [stage(y, free_indices(y.free)) for y in ys]
 
     # What the steps check is carried out of the loop as the worst that any of them found.
@@ -148,7 +148,7 @@ def _unpack(outcome: Any, carry_structure: Any) -> tuple[list[Value], list[Value
 
 def _accommodate(carry: Value, update: Value) -> Value:
     """`carry`, or if it cannot hold `update`, the same elements with a type and free indices that can."""
-    if update.extents != carry.extents:
+    if not extents.all_agree(update.extents, carry.extents):
         raise update.site.error(ShapeError, f"a carry must keep its shape, but a step turned {carry} into {update}")
     element, origin = common_type([carry, update])
     if not carry.weak and (element is not carry.element or not (update.weak or update.element is element)):

@@ -95,13 +95,13 @@ def _number(number: float) -> Value:
 def _capture(source: Any) -> Value:
     trace = context.current()
     data = _copied(source)
-    if (place := trace.last_capture.get(id(source))) is not None:
-        array, earlier = trace.captured[place]
+    if seen := trace.last_capture.get(id(source)):
+        array, earlier = trace.captured[seen[0]]
         if (earlier.dtype, earlier.shape) == (data.dtype, data.shape) and earlier.tobytes() == data.tobytes():
             return whole(array)
     slot = trace.parameters + len(trace.captured)
     array = Array(slot, element_type(data.dtype), data.shape, build.dense_strides(data.shape), True)
-    trace.last_capture[id(source)] = len(trace.captured)
+    trace.last_capture[id(source)] = len(trace.captured), source
     trace.captured.append((array, data))
     return whole(array)
 

@@ -92,9 +92,10 @@ def _sizes(subscripts: str, inputs: list[list[str]], values: list[Value]) -> dic
     for labels, value in zip(inputs, values, strict=True):
         own: dict[str, Extent] = {}
         for label, size in zip(labels, value.extents, strict=True):
-            if sizes.get(label, 1) == 1:
+            if extents.is_unit(sizes.get(label, 1)):
                 sizes[label] = size
-            if not (size == 1 or extents.agree(size, sizes[label])) or own.setdefault(label, size) != size:
+            broadcasts = extents.is_unit(size) or extents.agree(size, sizes[label])
+            if not (broadcasts and extents.agree(own.setdefault(label, size), size)):
                 shapes = " and ".join(extents.show_shape(value.extents) for value in values)
                 what = f"the sizes of {label}" if len(label) == 1 else "the leading sizes"
                 raise error(ShapeError, f"{what} disagree in {subscripts!r}, with shapes {shapes}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from einkern.language import limits
 
-_LEAF = "*"
+LEAF = "*"
 
 
 def flatten(tree: Any) -> tuple[list[Any], Hashable]:
@@ -33,7 +33,7 @@ def leaves_like(structure: Any, tree: Any, is_leaf: Callable[[Any], bool] = lamb
         return [tree] * count(structure)
     if structure is None:
         return [] if tree is None else None
-    if structure == _LEAF:
+    if structure == LEAF:
         return None if tree is None or isinstance(tree, list | tuple | dict) else [tree]
     _, keys, children = structure
     if keys is None:
@@ -51,7 +51,7 @@ def leaves_like(structure: Any, tree: Any, is_leaf: Callable[[Any], bool] = lamb
 
 def count(structure: Any) -> int:
     """How many leaves `structure` has."""
-    return 0 if structure is None else 1 if structure == _LEAF else sum(map(count, structure[2]))
+    return 0 if structure is None else 1 if structure == LEAF else sum(map(count, structure[2]))
 
 
 def describe(structure: Hashable) -> str:
@@ -71,13 +71,13 @@ def _split(tree: Any, leaves: list[Any], depth: int) -> Hashable:
         sequence = type(tree) if hasattr(tree, "_fields") else list if isinstance(tree, list) else tuple
         return sequence, None, tuple([_split(part, leaves, depth + 1) for part in tree])
     leaves.append(tree)
-    return _LEAF
+    return LEAF
 
 
 def _join(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return None
-    if structure == _LEAF:
+    if structure == LEAF:
         return next(leaves)
     kind, keys, children = structure
     parts = [_join(child, leaves) for child in children]

@@ -146,7 +146,12 @@ array.layout:
   %array = getelementptr i8, ptr %object, i64 0
   %dtype = load ptr, ptr %array->dtype
   %code = load i64, ptr %dtype->code
-  store i64 %code, ptr %dtype.cell
+  %flags = load i32, ptr %array->flags
+  %flag = and i32 %flags, 1024 ; NPY_ARRAY_WRITEABLE
+  %writable = icmp ne i32 %flag, 0
+  %read_only = xor i64 %code, -1
+  %marked = select i1 %writable, i64 %code, i64 %read_only
+  store i64 %marked, ptr %dtype.cell
   %rank = load i32, ptr %array->rank
   %shape = load ptr, ptr %array->shape
   %strides = load ptr, ptr %array->strides

@@ -15,7 +15,6 @@ from einkern.runtime.loader import Library
 from einkern.runtime.native import native
 from einkern.runtime.threads import ensure_pool
 
-_COUNTER_CELLS = 16  # end every frame, for the generated code's own use
 _ADDRESSABLE_BYTES = 1 << 48
 _BRIEF_BYTES = 16 << 10  # over so little data, getting the GIL back could take a thousand times the run
 
@@ -84,7 +83,7 @@ class Executable:
         )
         require_addressable(workspace + scratch, "the workspace")
         cells = [*self._array_cells, *symbols, 0, _round_up(native().address(self._prepared), ALIGNMENT)]
-        frame_bytes = _round_up(8 * (len(cells) + _COUNTER_CELLS), ALIGNMENT)
+        frame_bytes = _round_up(8 * len(cells), ALIGNMENT)
         launcher = records.Launcher(
             function=self.library.address(function),
             frame=(ctypes.c_int64 * (frame_bytes // 8))(*cells),

@@ -49,8 +49,8 @@ _keep_forever = _python_api("Py_IncRef", None, ctypes.py_object)
 class Native:
     """The loaded code. Its functions trust their arguments.
 
-    `describe(items)` gives equal bytes for tuples whose items have the same types, dtypes, shapes and strides. It
-    gives None unless each is an aligned, plain ndarray or guest, a Python number that fits in 64 bits, or None.
+    `describe(items)` gives equal bytes for tuples whose items have the same types, dtypes, shapes, strides and
+    writability. It gives None unless each is an aligned, plain ndarray or guest, a 64-bit Python number, or None.
     """
 
     describe: Callable[[tuple[Any, ...]], bytes | None]

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from einkern import switches
 from einkern.errors import EinkernError
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.target import Target
@@ -23,7 +24,6 @@ from einkern.runtime.targets import architecture_of, gpu_named, host_target
 FORMAT = 1
 INDEX, MANIFEST = "einkern.json", "einkern.toml"
 PORTABLE = ("x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
-OFF = ("0", "false", "no", "off")  # in an environment variable
 RUNTIME = b"runtime"  # in place of a program's fingerprint
 
 
@@ -87,7 +87,7 @@ class Folder(NamedTuple):
 
 
 def may_compile() -> bool:
-    return os.environ.get("EINKERN_JIT", "").strip().lower() not in OFF
+    return switches.is_on("EINKERN_JIT", default=True)
 
 
 def read(content: bytes, target: Target | GpuTarget) -> bytes | None:

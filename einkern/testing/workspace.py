@@ -8,9 +8,8 @@ import numpy as np
 
 import einkern as ek
 from einkern.ir.loops import ALIGNMENT
-from einkern.jit.arguments import Launch, Leaves, admit, layout_of
-from einkern.jit.route import Route
-from einkern.jit.variant import Variant
+from einkern.jit.arguments import Launch, admit, layout_of
+from einkern.jit.launcher import Device, Hazards, Writer
 from einkern.runtime import records
 from einkern.testing.buffers import GUARD_BYTES, Data
 
@@ -21,26 +20,26 @@ def call_guarded(
     op: ek.Op, poison: int, args: Sequence[Any], kwargs: dict[str, Any], outputs: Sequence[Data]
 ) -> str | None:
     """Writes the results into `outputs`. Describes a write outside the temporary memory, if there was one."""
-    form, leaves = op._parse(tuple(args), kwargs)
+    flat, leaves = op._parse(tuple(args), kwargs)
     items = tuple(map(admit, leaves))
-    route = _GuardedRoute(form.variant(tuple(map(layout_of, items))), items, poison)
-    route.write(items, tuple(outputs))
-    return next((problem for diversion in route.diversions for problem in diversion.problems()), None)
+    variant, device = flat.variant(tuple(map(layout_of, items))), _GuardedHost(poison)
+    Writer(variant, items, variant.assemble(outputs), device)((*items, *outputs))
+    return next((problem for diversion in device.diversions for problem in diversion.problems()), None)
 
 
-class _GuardedRoute(Route):
-    """No op keeps it, so ordinary calls never meet the launchers that it alters."""
+class _GuardedHost(Device):
+    """No op keeps its launchers, so ordinary calls never meet those that it alters."""
 
-    def __init__(self, variant: Variant, items: Leaves, poison: int) -> None:
-        super().__init__(variant, items)
+    def __init__(self, poison: int) -> None:
+        super().__init__()
         self._poison = poison
         self.diversions: list[_Diversion] = []
 
-    def launcher(self, *args: Any, **kwargs: Any) -> Launch:
-        launch = super().launcher(*args, **kwargs)
+    def bind(self, *args: Any) -> tuple[Launch, Hazards]:
+        launch, hazards = super().bind(*args)
         if bound := getattr(launch, "__self__", None):  # native code, as `Native.runner` binds it
             self.diversions.append(_Diversion(bound[1], self._poison))
-        return launch
+        return launch, hazards
 
 
 class _Diversion:

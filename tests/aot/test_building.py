@@ -66,7 +66,7 @@ def test_a_failure_leaves_the_folder_whole(project, monkeypatch):
         project.build(DENSE + SCALE.replace("scale", "product"))
     with pytest.raises(aot.ManifestError, match=r"op 1 \(flow:scale\): .*sm_12"):
         project.build(SCALE, ["sm_12"])
-    monkeypatch.setattr(builder, "machine_code", lambda *_: os._exit(1))
+    monkeypatch.setattr(builder, "generate", lambda *_: os._exit(1))
     with pytest.raises(ek.EinkernError, match="crashed or was killed"):
         project.build(DENSE)
     assert project.files() == before

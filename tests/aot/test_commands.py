@@ -49,7 +49,7 @@ def test_check_fails_on_wrong_code(project, monkeypatch):
     flow, compile_program = project.deploy(jit=True), pipeline.compile_program
     monkeypatch.delenv("EINKERN_PREBUILT")
     wrong = flow.scale.compile(ek.spec(9), gain=5)._program
-    monkeypatch.setattr(pipeline, "compile_program", lambda _, target: compile_program(wrong, target))
+    monkeypatch.setattr(pipeline, "compile_program", lambda _, *rest: compile_program(wrong, *rest))
     result = project.command("check", "flow:scale", "--arg", "f32[9]", "-t", "cpu")
     assert result.exit_code == 1 and "FAILED 1 of 1" in result.output and "flow:scale on cpu: Mismatch" in result.output
 

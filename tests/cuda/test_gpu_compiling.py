@@ -44,7 +44,7 @@ def compile_workload(name, target, dtype="float32"):
 
 def assert_clean(compiled, log):
     spills = re.findall(r"(\d+) bytes spill stores", log)
-    assert len(spills) >= len(compiled.kernels) and set(spills) == {"0"}
+    assert len(spills) >= len({kernel.name for kernel in compiled.kernels}) and set(spills) == {"0"}
     assert "warning" not in log
 
 

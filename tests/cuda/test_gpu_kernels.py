@@ -9,7 +9,7 @@ from gpu_checks import check, normal, run, whole, with_gradients
 from workloads import conv
 
 import einkern as ek
-from einkern.compiler.gpu import teams, tensor_cores, tiles
+from einkern.compiler.gpu import cooperative, tensor_cores, tiles
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -27,7 +27,7 @@ def exactly(function, *arguments):
 @pytest.fixture
 def small_gpu(monkeypatch):
     """One that small arrays keep busy, so that they get the tiles of large ones."""
-    monkeypatch.setattr(teams, "BUSY_THREADS", 8)
+    monkeypatch.setattr(cooperative, "BUSY_THREADS", 8)
     monkeypatch.setattr(tiles, "PROCESSORS", 1)
     monkeypatch.setattr(tensor_cores, "PROCESSORS", 1)
 

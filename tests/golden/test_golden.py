@@ -1,4 +1,4 @@
-"""The printed IR of a dozen ops, as traced and as optimised, so that a change to a pass shows in a diff.
+"""The printed IR of a dozen ops, as traced and as optimised, and its schedule, so that any change shows in a diff.
 
 EINKERN_UPDATE_GOLDEN=1 python -m pytest tests/golden     # rewrites the files beside this one
 """
@@ -10,7 +10,9 @@ import pytest
 
 import einkern as ek
 from einkern.compiler import pipeline
+from einkern.compiler.schedule import Schedule
 from einkern.ir.printer import show_program
+from einkern.runtime.targets import target_named
 
 FOLDER = Path(__file__).parent
 
@@ -48,6 +50,8 @@ def test_the_printed_ir(name):
     specs = [ek.spec(argument) if isinstance(argument, tuple) else argument for argument in arguments]
     traced = ek.op(function).compile(*specs, target="x86-64-v3")._program
     text = f"# traced\n{show_program(traced)}\n\n# optimised\n{show_program(pipeline.optimise(traced))}\n"
+    pipeline.compile_program(traced, target_named("x86-64-v3"), schedule := Schedule())
+    text += f"\n# schedule\n{schedule}\n"
     path = FOLDER / f"{name}.ir"
     if os.environ.get("EINKERN_UPDATE_GOLDEN") == "1":
         path.write_text(text)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from einkern.ir import affine, build, loops, scans
+from einkern.ir.canonical import fingerprint
 from einkern.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32
-from einkern.ir.fingerprint import fingerprint
 from einkern.ir.interpreter import interpret
 from einkern.ir.nodes import Apply, Array, Axis, Load, LoopCounter, Program, Scan, Scanned, Stage, State, Symbol
 from einkern.ir.printer import show, show_plan, show_program

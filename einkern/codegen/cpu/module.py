@@ -2,32 +2,27 @@
 
 The module exports `einkern_run` and `einkern_prepare`, both `void (ptr frame, ptr team)`.
 
-- `frame` is an array of 8-byte cells: the arrays' addresses, the symbols, the workspace's address, that of frozen
-  memory, then spare cells, where the `Repeat` at each depth keeps its counter.
-- `team` starts with `void (*launch)(team, kernel, frame, i64 tasks)` and the calling thread's scratch address.
-- A kernel is `void (ptr frame, ptr scratch, i64 task)`.
+- `frame` is an array of 8-byte cells: the arrays' addresses, the symbols, the workspace's address, and that of frozen
+  memory.
+- `team` starts with `void (*launch)(team, kernel, arguments, i64 tasks)` and the calling thread's scratch address.
+- A kernel is `void (ptr arguments, ptr scratch, i64 task)`. Its arguments are a cell for each buffer and symbol.
 """
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from einkern.codegen.cpu import externals, memory
 from einkern.codegen.cpu.body import Body, Input
 from einkern.codegen.cpu.function import Externals, Function
 from einkern.codegen.cpu.values import Value, comment, constant, identifier
-from einkern.ir import affine
-from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
-from einkern.ir.nodes import Expr, Extent, Symbol
+from einkern.ir import affine, traverse
+from einkern.ir.loops import Buffer, Kernel, Plan, Step
+from einkern.ir.nodes import Expr
 from einkern.ir.target import Target
-from einkern.ir.traverse import subexpressions
 
-SPARE_CELLS = 16
 CLOCKS = "einkern_clocks"
 
-_KERNEL_PARAMETERS = "ptr %frame, ptr %scratch, i64 %task"
 _TIMER = f"""declare i32 @clock_gettime(i32, ptr)
 
 ; Called with -1 before a launch and 1 after it.
@@ -56,38 +51,27 @@ def emit_module(plan: Plan, target: Target, timed: bool = False) -> str:
     return _Module(plan, target, timed).text()
 
 
-class _Draft(NamedTuple):
-    """A kernel's code, which is the same text wherever its buffers lie, and what that text takes as given."""
-
-    kernel: Kernel
-    name: str
-    prologue: list[str]  # defines the inputs
-    inputs: tuple[Value, ...]
-    code: str
-
-
 class _Module:
     def __init__(self, plan: Plan, target: Target, timed: bool) -> None:
-        self._plan = plan
-        self._target = target
-        self._timed = timed
+        self._plan, self._target, self._timed = plan, target, timed
         self._externals: Externals = {}
-        self._cells: dict[Expr, int] = {symbol: plan.arrays + at for at, symbol in enumerate(plan.symbols)}
-        self._workspace_cell = plan.arrays + len(plan.symbols)
-        self._drafts: list[_Draft] = []
-        self._rare_paths: dict[str, str] = {}  # names, by text
+        self._kernels: dict[int, tuple[str, list[Input]]] = {}  # the name and parameters, by the identity of the body
+        self._functions: dict[str, tuple[str, str]] = {}  # the name and comments, by the rest of the text
+        self._launches = self._most_arguments = 0
 
     def text(self) -> str:
-        entries = [self._entry("einkern_run", self._plan.steps), self._entry("einkern_prepare", self._plan.prepare)]
-        rare_paths = [text.replace("@(", f"@{name}(", 1) for text, name in self._rare_paths.items()]
+        parts = [f'target triple = "{self._target.triple}"']
+        parts += [self._entry("einkern_run", self._plan.steps), self._entry("einkern_prepare", self._plan.prepare)]
+        parts += [notes + text.replace("@(", f"@{name}(", 1) for text, (name, notes) in self._functions.items()]
         width = 8 * self._target.vector_bytes
-        attributes = (
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-        )
-        header = f'target triple = "{self._target.triple}"'
-        parts = [header, *entries, *self._kernels(), *rare_paths, memory.ZEROS, attributes]
+        parts += [
+            memory.ZEROS,
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}',
+            # An entry only passes addresses, but for thousands of kernels: optimising it would take longer than they.
+            "attributes #1 = { nounwind noinline optnone }",
+        ]
         if self._timed:
-            parts += [_TIMER, f"@{CLOCKS} = global [{len(self._drafts) + 1} x <2 x i64>] zeroinitializer"]
+            parts += [_TIMER, f"@{CLOCKS} = global [{self._launches + 1} x <2 x i64>] zeroinitializer"]
         text = "\n\n".join(parts) + "\n"
         return externals.link(text, self._externals, self._target) if self._externals else text
 
@@ -95,103 +79,96 @@ class _Module:
         f = Function(self._target)
         if steps:
             f.do("%launch = load ptr, ptr %team")
-            f.do(f"%scratch = load ptr, {f.advance(Value('%team', 'ptr'), 'ptr', constant(1, 'i64'))}")
-        self._steps(f, steps, depth=0)
-        return _definition(f"void @{name}(ptr %frame, ptr %team)", f.region.lines)
+            f.do(f"%scratch = load ptr, {_cell(f, '%team', 1)}")
+        cells = enumerate(self._plan.symbols, self._plan.arrays)
+        self._steps(f, steps, {symbol: f.let(f"load i64, {_cell(f, '%frame', at)}", "i64") for at, symbol in cells})
+        lines = [f"  %arguments = alloca i64, i64 {self._most_arguments + 1}, align 64", *f.region.lines]
+        return _definition(f"void @{name}(ptr %frame, ptr %team) #1", lines)
 
-    def _steps(self, f: Function, steps: tuple[Step, ...], depth: int) -> None:
+    def _steps(self, f: Function, steps: tuple[Step, ...], symbols: dict[Expr, Value]) -> None:
         for step in steps:
             if isinstance(step, Kernel):
                 with self._timing(f):
-                    self._launch(f, step)
+                    self._launch(f, step, symbols)
                 continue
-            assert isinstance(step, Repeat) and depth < SPARE_CELLS
-            cell = self._cells[step.symbol] = self._workspace_cell + 2 + depth
-            with f.loop("step", constant(0, "i64"), self._count(f, step.times), {}, may_be_empty=True) as counter:
-                f.do(f"store {counter}, {_cell(f, cell)}")
-                self._steps(f, step.steps, depth + 1)
+            with f.loop("step", constant(0, "i64"), self._count(f, step.times, symbols), {}, True) as counter:
+                self._steps(f, step.steps, symbols | {step.symbol: counter})
 
     @contextmanager
     def _timing(self, f: Function) -> Iterator[None]:
-        clock = f"ptr getelementptr (<2 x i64>, ptr @{CLOCKS}, i64 {len(self._drafts)})"
+        clock = f"ptr getelementptr (<2 x i64>, ptr @{CLOCKS}, i64 {self._launches})"
+        self._launches += 1
         if self._timed:
             f.do(f"call void @clock({clock}, i64 -1)")
         yield
         if self._timed:
             f.do(f"call void @clock({clock}, i64 1)")
 
-    def _launch(self, f: Function, kernel: Kernel) -> None:
-        name, extent = self._draft(kernel), kernel.task.extent
+    def _launch(self, f: Function, kernel: Kernel, symbols: dict[Expr, Value]) -> None:
+        if id(kernel.body) not in self._kernels:
+            self._kernels[id(kernel.body)] = self._define_kernel(kernel)
+        name, parameters = self._kernels[id(kernel.body)]
+        self._most_arguments = max(self._most_arguments, len(parameters))
+        for at, parameter in enumerate(parameters):
+            given = kernel.arguments.get(parameter, parameter)
+            value = self._address(f, given, symbols) if isinstance(given, Buffer) else symbols[given]
+            f.do(f"store {value}, {_cell(f, '%arguments', at)}  {comment(given.name)}")
+        extent = kernel.task.extent
+        tasks = self._count(f, traverse.replace(affine.index(extent), kernel.arguments), symbols)
         if extent == 1:
-            f.do(f"call void @{name}(ptr %frame, ptr %scratch, i64 0)")
+            f.do(f"call void @{name}(ptr %arguments, ptr %scratch, i64 0)")
         elif kernel.parallel:
-            f.do(f"call void %launch(ptr %team, ptr @{name}, ptr %frame, {self._count(f, extent)})")
+            f.do(f"call void %launch(ptr %team, ptr @{name}, ptr %arguments, {tasks})")
         else:
-            may_be_empty = not isinstance(extent, int) or extent == 0
-            with f.loop("task", constant(0, "i64"), self._count(f, extent), {}, may_be_empty) as task:
-                f.do(f"call void @{name}(ptr %frame, ptr %scratch, {task})")
+            with f.loop("task", constant(0, "i64"), tasks, {}, may_be_empty=True) as task:
+                f.do(f"call void @{name}(ptr %arguments, ptr %scratch, {task})")
 
-    def _count(self, f: Function, extent: Extent) -> Value:
-        body = Body(f, self._define_rare_path)
-        expr = affine.index(extent)
-        for symbol in subexpressions(expr):
-            if isinstance(symbol, Symbol):
-                body.bind(symbol, f.let(f"load i64, {_cell(f, self._cells[symbol])}", "i64"))
-        return body.evaluate(expr)
+    def _address(self, f: Function, buffer: Buffer, symbols: dict[Expr, Value]) -> Value:
+        workspace = self._plan.arrays + len(self._plan.symbols)
+        cell = {"argument": buffer.place, "workspace": workspace, "frozen": workspace + 1}[buffer.space]
+        offset = affine.combine([(buffer.start, buffer.dtype.size)], 0 if buffer.space == "argument" else buffer.place)
+        return f.advance(f.let(f"load ptr, {_cell(f, '%frame', cell)}", "ptr"), "i8", self._count(f, offset, symbols))
 
-    def _draft(self, kernel: Kernel) -> str:
+    def _count(self, f: Function, extent: Expr, symbols: dict[Expr, Value]) -> Value:
+        """It is added to `symbols`, since many kernels share their extents and places."""
+        if extent not in symbols:
+            body = Body(f, self._define_rare_path)
+            for part in filter(symbols.__contains__, traverse.subexpressions(extent)):
+                body.bind(part, symbols[part])
+            symbols[extent] = body.evaluate(extent)
+        return symbols[extent]
+
+    def _define_kernel(self, kernel: Kernel) -> tuple[str, list[Input]]:
         body = Body(Function(self._target, self._externals), self._define_rare_path)
         body.bind(kernel.task, Value("%task", "i64"))
         body.run(kernel.body)
         if body.has_streamed:
             body.function.do(memory.STREAM_FENCE)
-        name = f"{identifier(kernel.name)}.{len(self._drafts)}"
-        prologue = [line for source, value in body.inputs.items() for line in self._fetch(source, value.name)]
-        code = "\n".join(body.function.region.lines)
-        self._drafts.append(_Draft(kernel, name, prologue, (*body.inputs.values(),), code))
-        return name
-
-    def _fetch(self, source: Input, name: str) -> list[str]:
-        """Instructions that define `name` from the frame."""
-        if isinstance(source, Buffer):
-            cells = {"argument": source.place, "workspace": self._workspace_cell, "frozen": self._workspace_cell + 1}
-            label = comment(source.name)
-            if source.space == "scratch":
-                return [f"  {name} = getelementptr i8, ptr %scratch, i64 {source.place}  {label}"]
-            place = 0 if source.space == "argument" else source.place
-            return [
-                f"  {name}.cell = getelementptr ptr, ptr %frame, i64 {cells[source.space]}",
-                f"  {name}.base = load ptr, ptr {name}.cell",
-                f"  {name} = getelementptr i8, ptr {name}.base, i64 {place}  {label}",
-            ]
-        assert isinstance(source, Symbol), f"no loop binds {source}"
-        return [
-            f"  {name}.cell = getelementptr i64, ptr %frame, i64 {self._cells[source]}",
-            f"  {name} = load i64, ptr {name}.cell  {comment(source.name)}",
-        ]
-
-    def _kernels(self) -> Iterator[str]:
-        """Code that several kernels have in common is compiled once, and each passes it its own buffers."""
-        uses = Counter((draft.inputs, draft.code) for draft in self._drafts)
-        shared: dict[tuple[tuple[Value, ...], str], str] = {}
-        for kernel, name, prologue, inputs, code in self._drafts:
-            if uses[inputs, code] > 1:
-                signature = ", ".join([*map(str, inputs), "i64 %task"])
-                if (inputs, code) not in shared:
-                    shared[inputs, code] = f"{name}.shared"
-                    yield _definition(f"internal void @{name}.shared({signature})", [code])
-                code = f"  call void @{shared[inputs, code]}({signature})"
-            notes = [comment(line) for line in kernel.notes.splitlines()]
-            yield "\n".join([*notes, _definition(f"internal void @{name}({_KERNEL_PARAMETERS})", [*prologue, code])])
+        parameters: list[Input] = []
+        lines = []
+        for source, value in body.inputs.items():
+            if isinstance(source, Buffer) and source.space == "scratch":
+                lines.append(f"  {value.name} = getelementptr i8, ptr %scratch, i64 {source.place}")
+            else:
+                lines.append(f"  {value.name}.cell = getelementptr i64, ptr %arguments, i64 {len(parameters)}")
+                lines.append(f"  {value.name} = load {value.type}, ptr {value.name}.cell")
+                parameters.append(source)
+        head = "internal void @(ptr %arguments, ptr %scratch, i64 %task) #0"
+        notes = "".join(f"{comment(line)}\n" for line in kernel.notes.splitlines())
+        return self._define(_definition(head, lines + body.function.region.lines), kernel.name, notes), parameters
 
     def _define_rare_path(self, parameters: Sequence[Value], lines: list[str], result: Value) -> str:
-        text = _definition(f"internal {result.type} @({', '.join(map(str, parameters))})", lines, str(result))
-        return self._rare_paths.setdefault(text, f"rare_path{len(self._rare_paths)}")
+        head = f"internal {result.type} @({', '.join(map(str, parameters))}) #0"
+        return self._define(_definition(head, lines, str(result)), "rare_path")
+
+    def _define(self, text: str, stem: str, notes: str = "") -> str:
+        """The name of a function whose `text` lacks one. Equal texts are one function."""
+        return self._functions.setdefault(text, (f"{identifier(stem)}.{len(self._functions)}", notes))[0]
 
 
-def _cell(f: Function, position: int) -> Value:
-    return f.advance(Value("%frame", "ptr"), "i64", constant(position, "i64"))
+def _cell(f: Function, cells: str, position: int) -> Value:
+    return f.advance(Value(cells, "ptr"), "i64", constant(position, "i64"))
 
 
 def _definition(head: str, lines: list[str], result: str = "void") -> str:
-    return "\n".join([f"define {head} #0 {{", "entry:", *lines, f"  ret {result}", "}"])
+    return "\n".join([f"define {head} {{", "entry:", *lines, f"  ret {result}", "}"])

@@ -99,7 +99,7 @@ class CostModel:
     def _natural_axes(self) -> list[Axis]:
         """The axes along which something read is contiguous, or else the last."""
         long = [axis for axis in self.nest.axes if length(axis) >= SHORTEST_TRANSPOSE]
-        loads = self.nest.loads()
+        loads = self.nest.loads
         offsets = [
             self.storage.offset(load.tensor, load.subscripts)
             for load in loads

@@ -8,50 +8,40 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TypeAlias
 
 from einkern.compiler import costs
+from einkern.compiler.cpu.blocking import Blocker
 from einkern.compiler.cpu.bounds import align
 from einkern.compiler.cpu.groups import Group
 from einkern.compiler.cpu.scan_fusion import as_one_group
-from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import elements, known
-from einkern.compiler.nests import Nest, Recurrence, nests_of
+from einkern.compiler.measures import elements, known, size_in_bytes
+from einkern.compiler.nests import Nest, ScanLoop, leaves_of
 from einkern.compiler.sequencing import Nests
 from einkern.ir import traverse
-from einkern.ir.nodes import Scan, Tensor
-from einkern.ir.target import Target
+from einkern.ir.nodes import Tensor
+
+Item: TypeAlias = Group | ScanLoop[Group]
 
 _MOST_MEMBERS = 24
 _MOST_CANDIDATES = 3
 
 
-@dataclass(frozen=True, eq=False)
-class Cycle:
-    """The kernels of a scan's loop."""
-
-    scan: Scan
-    body: list[Group | Cycle]
-
-
-def groups_of(items: list[Group | Cycle]) -> list[Group]:
-    return [group for item in items for group in (groups_of(item.body) if isinstance(item, Cycle) else [item])]
-
-
-def fuse(nests: Nests, target: Target) -> tuple[list[Group | Cycle], list[Group | Cycle]]:
+def fuse(nests: Nests, blocker: Blocker) -> tuple[list[Item], list[Item]]:
     """The kernels that run once, and those that run on each call."""
-    steps = _Fuser(nests.storage, target, set()).run(nests.steps)
-    return _Fuser(nests.storage, target, _read_by(nests.steps)).run(nests.prepare), steps
+    steps = _Fuser(blocker, set()).run(nests.steps)
+    return _Fuser(blocker, _read_by(nests.steps)).run(nests.prepare), steps
 
 
-def _read_by(items: list[Nest | Recurrence]) -> set[Tensor]:
-    return {load.tensor for nest in nests_of(items) for load in nest.loads()}
+def _read_by(items: list[Nest | ScanLoop[Nest]]) -> set[Tensor]:
+    return {load.tensor for nest in leaves_of(items) for load in nest.loads}
 
 
-def _only_totals(reader: Group | Cycle, partial: Group) -> bool:
+def _only_totals(reader: Item, partial: Group) -> bool:
     """Whether all that `reader` does is add up partial results, which are freer to merge with a sibling if apart."""
     nest = partial.root
-    if isinstance(reader, Cycle) or not nest.reduction or nest.reuses or 8 * reader.cycles > partial.cycles:
+    if isinstance(reader, ScanLoop) or not nest.reduction or nest.reuses or 8 * reader.cycles > partial.cycles:
         return False
     pairs = zip(reader.reads[nest.tensor], nest.tensor.shape, strict=True)
     return any(not interval.steps and extent != 1 for interval, extent in pairs)
@@ -60,23 +50,23 @@ def _only_totals(reader: Group | Cycle, partial: Group) -> bool:
 class _Fuser:
     """Kernels go by number, the last to be made first to run, and a set of them is a bit mask."""
 
-    def __init__(self, storage: Storage, target: Target, read_elsewhere: set[Tensor]) -> None:
-        self.storage, self.target = storage, target
-        self.kept = read_elsewhere | storage.outputs.keys()
+    def __init__(self, blocker: Blocker, read_elsewhere: set[Tensor]) -> None:
+        self.blocker = blocker
+        self.kept = read_elsewhere | blocker.storage.outputs.keys()
         self.numbers = itertools.count()
-        self.kernels: dict[int, Group | Cycle] = {}
+        self.kernels: dict[int, Item] = {}
         self.after: dict[int, int] = {}  # the kernels that have to run after each
         self.readers: dict[Tensor, list[int]] = defaultdict(list)
         self.barrier: list[int] = []  # the earliest kernel so far that changes a tensor, rather than defining it
         self.lateness: dict[Nest, int] = {}
 
-    def run(self, items: list[Nest | Recurrence]) -> list[Group | Cycle]:
+    def run(self, items: list[Nest | ScanLoop[Nest]]) -> list[Item]:
         self.lateness = {item: position for position, item in enumerate(items) if isinstance(item, Nest)}
         for item in reversed(items):
-            if isinstance(item, Recurrence):
+            if isinstance(item, ScanLoop):
                 self._add_barrier(self._loop(item), _read_by(item.body))
             elif not item.movable:
-                self._add_barrier(self._costed(Group.of(item)), _read_by([item]))
+                self._add_barrier(self.blocker.best(Group.of(item)), _read_by([item]))
             elif self.readers[item.tensor] or item.tensor in self.kept:
                 for number in self._place(item):
                     self._merge_with_a_sibling(number, item)
@@ -84,22 +74,22 @@ class _Fuser:
         order = traverse.postorder(numbers, lambda late: [n for n in numbers if self.after[n] >> late & 1])
         return [self.kernels[n] for n in order]
 
-    def _loop(self, loop: Recurrence) -> Group | Cycle:
-        cycle = Cycle(loop.scan, _Fuser(self.storage, self.target, set()).run(loop.body))
+    def _loop(self, loop: ScanLoop[Nest]) -> Item:
+        cycle = ScanLoop(loop.scan, _Fuser(self.blocker, set()).run(loop.body))
         whole = as_one_group(loop)
         if whole is None:
             return cycle
-        whole = self._costed(whole)
+        whole = self.blocker.best(whole)
         steps = known(loop.scan.length)
         return (
             whole
-            if whole.cycles < costs.FUSION_BIAS * steps * sum(group.cycles for group in groups_of(cycle.body))
+            if whole.cycles < costs.FUSION_BIAS * steps * sum(group.cycles for group in leaves_of(cycle.body))
             else cycle
         )
 
     def _place(self, nest: Nest) -> list[int]:
         """Returns the kernels that it went to."""
-        alone = self._costed(Group.of(nest))
+        alone = self.blocker.best(Group.of(nest))
         readers, reads, is_kept = list(self.readers[nest.tensor]), _read_by([nest]), nest.tensor in self.kept
         if nest.role == "pack" and len(readers) > 1 and not is_kept:
             copies = {n: self._join(nest, n, stored=False) for n in readers}
@@ -122,9 +112,9 @@ class _Fuser:
 
     def _merge_with_a_sibling(self, number: int, nest: Nest) -> None:
         """Two independent kernels that read one large tensor may as well go through it together."""
-        shared = [load.tensor for load in nest.loads() if len(self.readers[load.tensor]) > 1]
+        shared = [load.tensor for load in nest.loads if len(self.readers[load.tensor]) > 1]
         tensor = max(shared, key=elements, default=None)
-        if tensor is None or elements(tensor) * tensor.dtype.size < self.target.l2_bytes:
+        if tensor is None or size_in_bytes(tensor) < self.blocker.target.l2_bytes:
             return
         apart = [n for n in self.readers[tensor] if not (self.after[n] >> number | self.after[number] >> n) & 1]
         for other in [n for n in apart if n != number][: -_MOST_CANDIDATES - 1 : -1]:
@@ -133,7 +123,7 @@ class _Fuser:
             ]
             if len(pair) < 2 or len(pair[0].members) + len(pair[1].members) > _MOST_MEMBERS:
                 continue
-            options = (self._costed(self._merged(host, guest, tensor)) for host, guest in (pair, pair[::-1]))
+            options = (self.blocker.best(self._merged(host, guest, tensor)) for host, guest in (pair, pair[::-1]))
             merged = min(options, key=lambda group: group.cycles)
             if merged.cycles < pair[0].cycles + pair[1].cycles:
                 self._absorb(number, other, merged)
@@ -162,11 +152,11 @@ class _Fuser:
             self.readers[tensor] = [n for n in self.readers[tensor] if n != other]
         self._commit(number, merged, set(merged.reads), followers)
 
-    def _add_barrier(self, kernel: Group | Cycle, reads: set[Tensor]) -> None:
+    def _add_barrier(self, kernel: Item, reads: set[Tensor]) -> None:
         self.barrier = [next(self.numbers)]
         self._commit(self.barrier[0], kernel, reads, list(self.kernels))
 
-    def _commit(self, number: int, kernel: Group | Cycle, reads: set[Tensor], later: list[int]) -> None:
+    def _commit(self, number: int, kernel: Item, reads: set[Tensor], later: list[int]) -> None:
         self.kernels[number] = kernel
         self.after.setdefault(number, 0)
         followers = 0
@@ -179,9 +169,6 @@ class _Fuser:
             if number not in self.readers[tensor]:
                 self.readers[tensor].append(number)
 
-    def _costed(self, group: Group) -> Group:
-        return group.with_best_blocks(self.storage, self.target)
-
     def _extra(self, number: int, joined: Group) -> float:
         kernel = self.kernels[number]
         return joined.cycles - (costs.FUSION_BIAS * kernel.cycles if isinstance(kernel, Group) else 0)
@@ -189,6 +176,6 @@ class _Fuser:
     def _join(self, nest: Nest, number: int, stored: bool) -> Group:
         """Kernel `number` with `nest` in it. Its cost is infinite if that cannot be."""
         group = self.kernels[number]
-        if isinstance(group, Cycle) or group.scan or group.root.sealed or len(group.members) >= _MOST_MEMBERS:
+        if isinstance(group, ScanLoop) or group.scan or group.root.sealed or len(group.members) >= _MOST_MEMBERS:
             return Group(())
-        return self._costed(group.with_producer(nest, stored))
+        return self.blocker.best(group.with_producer(nest, stored))

@@ -1,4 +1,4 @@
-"""A group of nests that run as one kernel, and what that costs.
+"""A group of nests that run as one kernel.
 
 The last nest, the root, is cut into blocks, one for each task. A task first computes just the part of every other
 member that its block needs, into scratch memory that stays in the core's cache.
@@ -6,24 +6,16 @@ member that its block needs, into scratch memory that stays in the core's cache.
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cached_property
 
-from einkern.compiler import costs
-from einkern.compiler.cpu.bounds import Interval, Region, interval_of, is_partition, most_blocks, stays_within
-from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import ceil_div, elements, known, length, round_up, shape_of, volume
-from einkern.compiler.nests import Nest
-from einkern.ir import affine
-from einkern.ir.nodes import Axis, Expr, Extent, Load, Scan, State, Tensor
-from einkern.ir.target import Target
-
-_NEGLIGIBLE = 0.05  # of a kernel's work
+from einkern.compiler.cpu.bounds import Interval, Region, interval_of, most_blocks
+from einkern.compiler.cpu.loops import Tasks
+from einkern.compiler.measures import size_in_bytes
+from einkern.compiler.nests import Nest, tensors_of
+from einkern.compiler.schedule import Blocking
+from einkern.ir.nodes import Axis, Expr, Load, Scan, Tensor
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Member:
 
     @cached_property
     def reads(self) -> list[tuple[Load, Region]]:
-        return [(load, self.region(load.tensor, load.subscripts)) for load in self.nest.loads()]
+        return [(load, self.region(load.tensor, load.subscripts)) for load in self.nest.loads]
 
     @cached_property
     def written(self) -> Region:
@@ -73,11 +65,14 @@ class Group:
         return found
 
     @cached_property
-    def traffic(self) -> int:
-        """Bytes of the tensors that are read or written outside scratch memory."""
+    def in_memory(self) -> list[Tensor]:
+        """The tensors that are read or written outside scratch memory."""
         private = {member.nest.tensor for member in self.members if not member.stored}
-        shared = {*self.reads, *(member.nest.tensor for member in self.members)} - private
-        return sum(elements(tensor) * tensor.dtype.size for tensor in shared)
+        return [tensor for tensor in tensors_of(member.nest for member in self.members) if tensor not in private]
+
+    @cached_property
+    def traffic(self) -> int:
+        return sum(map(size_in_bytes, self.in_memory))
 
     def with_member(self, member: Member) -> Group:
         return Group((member, *self.members), scan=self.scan)
@@ -89,190 +84,13 @@ class Group:
             Member(nest, {axis: interval for axis, interval in pairs if isinstance(axis, Axis)}, stored)
         )
 
-    def with_best_blocks(self, storage: Storage, target: Target) -> Group:
-        model = _Costs(self, storage, target)
-        cycles, blocks = min(model.search(), default=(math.inf, ()), key=lambda pair: pair[0])
-        return replace(self, blocks=model.bounded(blocks) if cycles < math.inf else blocks, cycles=cycles)
-
-    def block_choices(self, storage: Storage, target: Target) -> list[Group]:
-        """With each of the blocks that the search considers."""
-        found = _Costs(self, storage, target).search()
-        return [replace(self, blocks=blocks, cycles=cycles) for cycles, blocks in found if cycles < math.inf]
-
-
-@dataclass(frozen=True)
-class _Traffic:
-    """One tensor's part in the memory traffic of a task."""
-
-    dims: list[tuple[int, int]]  # innermost first: which interval, and the extent
-    itemsize: int
-    share: float  # of the region that is touched
-    total: float  # bytes in the whole tensor
-    passes: int
-
-    def measure(self, sizes: list[float]) -> tuple[float, float]:
-        """Bytes in all, and in each contiguous run, given the size of each interval."""
-        size, run = float(self.itemsize), 0.0
-        for interval, extent in self.dims:
-            if sizes[interval] < extent:
-                size *= sizes[interval]
-                run = run or size
-            else:
-                size *= extent
-        return self.share * size, run or size
-
-
-class _Costs:
-    def __init__(self, group: Group, storage: Storage, target: Target) -> None:
-        self.group, self.storage, self.target = group, storage, target
-        self.roots = [axis.extent for axis in group.root.axes]
-        self.extents = [length(axis) for axis in group.root.axes]
-        self.bounds: dict[Interval, int] = {}  # numbered, since most recur and each is measured for every choice
-        members = group.members
-        own = {member.nest.tensor: member for member in members}
-        read = [load.tensor for member in members for load, _ in member.reads]
-        self.scratch = [self._traffic(t, m.written, 1 + read.count(t)) for t, m in own.items() if not m.stored]
-        self.shared = [self._traffic(t, m.written, 2) for t, m in own.items() if m.stored]
-        self.shared += [self._traffic(t, region, 1) for t, region in group.reads.items() if t not in own]
-        self.steps = known(group.scan.length) if group.scan else 1
-        states = [t for t in own if group.scan and isinstance(t, State) and t in group.reads]
-        self.carried = [(group.reads[state], own[state].written) for state in states]
-        self.work = [(m.nest.cycles, [(self._number(m.bounds[a]), length(a)) for a in m.nest.axes]) for m in members]
-        self.rereads = [
-            (
-                self._traffic(load.tensor, region, 1),
-                [(self._number(member.bounds[a]), length(a), member.nest.tile.size(a)) for a in axes],
-            )
-            for member in members
-            for load, region in member.reads
-            if (axes := _axes_that_repeat(load, member.nest))
-        ]
-        self.partitioned = [member for member in members[:-1] if member.stored]
-        self.per_byte = _price_of_bytes(target.l1_bytes, target.l2_bytes)
-
-    def _number(self, interval: Interval) -> int:
-        return self.bounds.setdefault(interval, len(self.bounds))
-
-    def _traffic(self, tensor: Tensor, region: Region, passes: int) -> _Traffic:
-        shape, layout = shape_of(tensor), self.storage.layout(tensor)
-        order = layout.order[-1:] + layout.order[:-1] if layout.panel else layout.order
-        # A gather, or a read at a scan's step, may land anywhere but touches no more than it loads.
-        loaded = sum(volume(load.axes) for m in self.group.members for load, _ in m.reads if load.tensor is tensor)
-        written = sum(volume(m.nest.axes) for m in self.group.members if m.nest.tensor is tensor)
-        spanned = math.prod(min(interval.size(self.extents), n) for interval, n in zip(region, shape, strict=True))
-        itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
-        dims = [(self._number(region[dim]), shape[dim]) for dim in reversed(order)]
-        return _Traffic(dims, itemsize, share, share * itemsize * elements(tensor), passes)
-
-    def search(self) -> Iterator[tuple[float, tuple[int, ...]]]:
-        """Halves the blocks along one axis after another, always the cheapest way, until that clearly loses."""
-        granules, blocks = self._granules(), tuple(map(affine.greatest, self.roots))
-        if granules is None:
-            return
-        best = cycles = self.cycles(blocks)
-        yield cycles, blocks
-        while best > costs.LAUNCH and cycles <= 1.1 * best and cycles < math.inf:
-            halved = [
-                (*blocks[:n], smaller, *blocks[n + 1 :])
-                for n, granule in enumerate(granules)
-                if (smaller := _halve(self.roots[n], blocks[n], granule)) < blocks[n]
-            ]
-            options = [(self.cycles(option), option) for option in halved]
-            yield from options
-            cycles, blocks = min(options, default=(math.inf, blocks))
-            best = min(best, cycles)
-
-    def bounded(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
-        """A dynamic axis that fits one task at its typical extent gets more tasks when it is longer."""
-        for n, granule in enumerate(self._granules() or () if self.roots != self.extents else ()):
-            option = (*blocks[:n], min(round_up(self.extents[n], granule), blocks[n]), *blocks[n + 1 :])
-            if option != blocks and self.cycles(option) < math.inf:
-                blocks = option
-        return blocks
-
-    def _granules(self) -> list[int] | None:
-        """What each block must be a multiple of, so that whole tiles fit it; None if panels would be cut."""
-        root = self.group.root
-        granules = [affine.greatest(axis.extent) if axis in (root.colliding or ()) else 1 for axis in root.axes]
-        total = sum(cycles for cycles, _ in self.work)
-        for member in self.group.members:
-            nest = member.nest
-            panels = any(
-                self.storage.layout(t).panel for t in (nest.tensor, *(load.tensor for load, _ in member.reads))
-            )
-            needs_rows = nest is root or not nest.reduction or nest.reuses
-            matters = nest.cycles * nest.tile.lanes > _NEGLIGIBLE * total  # if its vectors were nearly empty
-            for axis, interval in member.bounds.items():
-                size, is_vector = nest.tile.size(axis), axis is nest.tile.vector
-                if panels and is_vector and (interval.low % size or any(step < 0 for _, step in interval.steps)):
-                    return None
-                for n, step in interval.steps:
-                    if (panels and is_vector) or (abs(step) == 1 and matters and (is_vector or needs_rows)):
-                        granules[n] = math.lcm(granules[n], size // math.gcd(size, step))
-        return granules
-
-    def cycles(self, blocks: tuple[int, ...]) -> float:
-        members, target, per_byte = self.group.members, self.target, self.per_byte
-        most = most_blocks(self.roots, blocks) if self.carried or self.partitioned else []
-        if not all(is_partition(m.written, m.nest.tensor.shape, self.roots, blocks, most) for m in self.partitioned):
-            return math.inf
-        if not all(stays_within(read, written, most) for read, written in self.carried):
-            return math.inf  # a task would need another's part of the state
-        blocks = tuple(map(min, blocks, self.extents))
-        counts = list(map(ceil_div, self.extents, blocks))
-        average = list(map(operator.truediv, self.extents, counts))
-        tasks, spans = math.prod(counts), [interval.size(average) for interval in self.bounds]
-
-        each = costs.TASK * len(members)
-        for cycles, dims in self.work:
-            each += cycles * math.prod(
-                [spans[interval] / extent for interval, extent in dims if spans[interval] < extent]
-            )
-        sizes = [traffic.measure(spans)[0] for traffic in self.scratch]
-        resident = sum(sizes)
-        each += per_byte(resident) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
-        near = per_byte(target.l2_bytes) if tasks > 1 else 0.0  # another core may have had it last
-        for traffic in self.shared:
-            size, run = traffic.measure(spans)
-            first = min(size, traffic.total / tasks)
-            cost = per_byte(traffic.total + resident)
-            each += traffic.passes * (first * max(cost, near) + (size - first) * cost) * (1 + costs.STREAM_START / run)
-        for traffic, dims_repeating in self.rereads:
-            size = traffic.measure(spans)[0]
-            if size <= target.l2_bytes / 2:
-                continue
-            passes = math.prod([max(min(spans[interval], n) / tile, 1) for interval, n, tile in dims_repeating])
-            each += (passes - 1) * size * (per_byte(size) - per_byte(target.l2_bytes / 2)) / 2
-        each *= self.steps
-        if tasks == 1:
-            return each
-        largest = math.prod([block / mean for block, mean in zip(blocks, average, strict=True)])
-        return costs.LAUNCH + each * (
-            tasks / costs.THREADS + costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
+    @property
+    def blocking(self) -> Blocking:
+        blocks = zip(self.root.axes, self.blocks, self.counts, strict=True)
+        cuts = ", ".join(f"{block} of {axis.name}" for axis, block, count in blocks if count > 1)
+        tasks = Tasks([axis.extent for axis in self.root.axes], self.blocks).task.extent
+        return Blocking(
+            self.cycles,
+            self.blocks,
+            f"{tasks} parallel tasks, each {cuts}" if cuts else "one task, on the calling thread",
         )
-
-
-def _axes_that_repeat(load: Load, nest: Nest) -> list[Axis]:
-    """The loops each of whose steps goes through the whole region of `load` again."""
-    inner = max((n for n, axis in enumerate(nest.axes) if axis in load.axes), default=0)
-    return [axis for axis in nest.axes[:inner] if axis not in load.axes] if nest.reduction else []
-
-
-def _halve(extent: Extent, block: int, granule: int) -> int:
-    size = known(extent)
-    return min(ceil_div(ceil_div(size, granule), 2 * ceil_div(size, block)) * granule, affine.greatest(extent))
-
-
-@cache
-def _price_of_bytes(l1: int, l2: int) -> Callable[[float], float]:
-    """Cycles to move a byte to or from data of a given size, which decides the cache that it is likely to be in."""
-    sizes = list(itertools.accumulate((l1 / 2, 2 * l1, l2 / 2, 2 * l2, 64 * l2, 2.0**70), max))
-
-    def per_byte(footprint: float) -> float:
-        n = bisect_left(sizes, footprint)
-        if not 0 < n < len(sizes):
-            return costs.BYTE[-1] if n else 0.0
-        along = math.log(footprint / sizes[n - 1]) / math.log(sizes[n] / sizes[n - 1])
-        return costs.BYTE[n - 1] + (costs.BYTE[n] - costs.BYTE[n - 1]) * along
-
-    return per_byte

@@ -1,108 +1,101 @@
-"""Writes the schedule down as loop IR: tasks, the loops over each member's region, and the tiles inside."""
+"""The CPU schedule from end to end, and each kernel as loop IR: tasks, the loops over each member, and tiles."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterator, Sequence
 
-from einkern.compiler.arena import Memory
-from einkern.compiler.cpu.explain import describe, name_tensors, workload
-from einkern.compiler.cpu.fusion import Cycle, fuse, groups_of
+from einkern import progress
+from einkern.compiler.arena import Lifetimes, lay_out, use
+from einkern.compiler.cpu import hazards
+from einkern.compiler.cpu.blocking import Blocker
+from einkern.compiler.cpu.explain import describe
+from einkern.compiler.cpu.fusion import Item, fuse
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.cpu.hazards import find_hazards
 from einkern.compiler.cpu.loops import Piece, Span, Tasks, in_even_tiles, in_tiles, repeat, tails, tiles
-from einkern.compiler.cpu.memory import plan_frozen, plan_scratch, plan_workspace
 from einkern.compiler.cpu.microkernel import Microkernel, Values
 from einkern.compiler.cpu.peeling import plain_tiles
 from einkern.compiler.cpu.planning import Planner
 from einkern.compiler.cpu.prefetch import bypasses_cache, find_streams
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
-from einkern.compiler.layouts import Storage
+from einkern.compiler.explain import flops
+from einkern.compiler.lowering import Lowering
 from einkern.compiler.measures import known
-from einkern.compiler.nests import Nest
+from einkern.compiler.nests import Nest, ScanLoop, tensors_of
+from einkern.compiler.schedule import Schedule
 from einkern.ir import affine, build
-from einkern.ir.loops import Block, Buffer, Kernel, Plan, Repeat, Step
-from einkern.ir.nodes import Axis, Expr, Extent, Program, Tensor
+from einkern.ir.canonical import Canonical
+from einkern.ir.loops import ALIGNMENT, Block, Buffer, Kernel
+from einkern.ir.nodes import Array, Axis, Expr, Extent, Program, Tensor
 from einkern.ir.target import Target
 
 
-def schedule(program: Program, arrays: int, target: Target) -> Plan:
-    nests = Planner(program, target).run()
-    storage = nests.storage
-    prepare, steps = fuse(nests, target)
-    frozen = plan_frozen(prepare, steps, storage)
-    names = name_tensors(groups_of(prepare + steps), storage)
-    phases = [
-        _Phase(storage, target, names, frozen, plan_workspace(items, frozen, storage)) for items in (prepare, steps)
-    ]
-    once, always = phases[0].lower(prepare), phases[1].lower(steps)
-    workspace = build.larger(*(phase.workspace.size for phase in phases))
-    scratch = build.larger(*(phase.scratch_bytes for phase in phases))
-    hazards = find_hazards(steps, storage)
-    return Plan(arrays, program.symbols, always, once, workspace, scratch, known(frozen.size), hazards)
+class CpuLowering(Lowering[Group]):
+    alignment = ALIGNMENT
+
+    def __init__(self, program: Program, target: Target, schedule: Schedule) -> None:
+        progress.report("choosing tiles")
+        nests = Planner(program, target, schedule).run()
+        progress.report("fusing")
+        self.target, self._blocker = target, Blocker(nests.storage, target)
+
+        def scheduled(item: Item) -> Item:
+            if isinstance(item, ScanLoop):
+                return ScanLoop(item.scan, list(map(scheduled, item.body)))
+            return self._blocker.scheduled(item, schedule)
+
+        super().__init__(nests.storage, *(list(map(scheduled, items)) for items in fuse(nests, self._blocker)))
+
+    def nests(self, group: Group) -> Sequence[Nest]:
+        return [member.nest for member in group.members]
+
+    def in_memory(self, group: Group) -> list[Tensor]:
+        return group.in_memory
+
+    def elements(self, tensor: Tensor, shape: tuple[Extent, ...] | None = None) -> Extent:
+        return self.storage.layout(tensor).arrange(shape or tensor.shape, tensor.dtype.size)[2]
+
+    def overlaps(self, group: Group, writer: int, output: Array) -> Iterator[tuple[Array, bool]]:
+        return hazards.overlaps(group, writer, output, self.storage)
+
+    def canonical(self, group: Group) -> Canonical:
+        return self._blocker.canonical(group)
+
+    def write(self, group: Group) -> Kernel:
+        writer = _KernelWriter(self, group)
+        self.scratch_bytes = build.larger(self.scratch_bytes, writer.scratch.size)
+        return writer.write()
 
 
-@dataclass
-class _Phase:
-    storage: Storage
-    target: Target
-    names: dict[Tensor, str]
-    frozen: Memory
-    workspace: Memory
-    scratch_bytes: Extent = 0
-
-    def lower(self, items: list[Group | Cycle]) -> tuple[Step, ...]:
-        return tuple(
-            Repeat(item.scan.step, affine.index(item.scan.length), self.lower(item.body))
-            if isinstance(item, Cycle)
-            else _KernelWriter(self, item).write()
-            for item in items
-        )
-
-
-@dataclass
 class _KernelWriter:
-    phase: _Phase
-    group: Group
-    spans: dict[Tensor, list[Span]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.tasks = Tasks([axis.extent for axis in self.group.root.axes], self.group.blocks)
-        self.task = self.tasks.task
-        for member in self.group.members:
-            if not member.stored:
-                tensor = member.nest.tensor
-                self.spans[tensor] = list(map(self.tasks.span, member.written, tensor.shape))
+    def __init__(self, lowering: CpuLowering, group: Group) -> None:
+        self.group, self.storage, self.target, self.buffers = group, lowering.storage, lowering.target, lowering.buffers
+        self.tasks = Tasks([axis.extent for axis in group.root.axes], group.blocks)
+        private = {member.nest.tensor: member.written for member in group.members if not member.stored}
+        self.spans = {tensor: list(map(self.tasks.span, region, tensor.shape)) for tensor, region in private.items()}
         self.shapes = {tensor: tuple(span.room for span in spans) for tensor, spans in self.spans.items()}
-        self.scratch = plan_scratch(self.group, self.shapes, self.phase.storage)
+        lifetimes: Lifetimes = {}
+        for time, member in enumerate(group.members):
+            use(lifetimes, (tensor for tensor in tensors_of([member.nest]) if tensor in private), time)
+        self.scratch = lay_out(lifetimes, lambda tensor: lowering.elements(tensor, self.shapes[tensor]), ALIGNMENT)
 
     def write(self) -> Kernel:
-        phase, group = self.phase, self.group
-        phase.scratch_bytes = build.larger(phase.scratch_bytes, self.scratch.size)
-        if scan := group.scan:
+        group, task, scan = self.group, self.tasks.task, self.group.scan
+        if scan:
             body = repeat(scan.step.name, affine.index(scan.length), lambda step: self._members({scan.step: step}))
         else:
             body = self._members({})
-        notes = describe(group, self.task.extent, self.shapes, phase.names, phase.storage)
-        return Kernel(phase.names[group.root.tensor], self.task, body, self.task.extent != 1, notes, *workload(group))
+        names = {tensor: self.buffers[tensor].name for tensor in tensors_of(m.nest for m in group.members)}
+        notes = describe(group, self.shapes, names, self.storage)
+        work = (known(scan.length) if scan else 1) * sum(flops(member.nest) for member in group.members)
+        return Kernel(names[group.root.tensor], task, body, task.extent != 1, notes, work, group.traffic)
 
     def _locate(self, tensor: Tensor, subscripts: Sequence[Expr]) -> tuple[Buffer, Expr]:
-        phase, name = self.phase, self.phase.names[tensor]
-        if array := phase.storage.array(tensor):
-            return Buffer(name, tensor.dtype, "argument", array.slot), phase.storage.offset(tensor, subscripts)
-        space: Literal["scratch", "frozen", "workspace"]
-        if tensor in self.spans:
-            local = [affine.subtract(s, span.origin) for s, span in zip(subscripts, self.spans[tensor], strict=True)]
-            offset = phase.storage.layout(tensor).offset(local, self.shapes[tensor], tensor.dtype.size)
-            space, memory = "scratch", self.scratch
-        else:
-            offset = phase.storage.offset(tensor, subscripts)
-            space, memory = (
-                ("frozen", phase.frozen) if tensor in phase.frozen.places else ("workspace", phase.workspace)
-            )
-        place, further = memory.locate(tensor)
-        return Buffer(name, tensor.dtype, space, place), affine.add(offset, further)
+        if tensor not in self.spans:
+            return self.buffers[tensor], self.storage.offset(tensor, subscripts)
+        local = [affine.subtract(s, span.origin) for s, span in zip(subscripts, self.spans[tensor], strict=True)]
+        offset = self.storage.layout(tensor).offset(local, self.shapes[tensor], tensor.dtype.size)
+        place, further = self.scratch.locate(tensor)
+        return Buffer(self.buffers[tensor].name, tensor.dtype, "scratch", place), affine.add(offset, further)
 
     def _buffer(self, tensor: Tensor) -> Buffer:
         return self._locate(tensor, [affine.index(0)] * len(tensor.shape))[0]
@@ -112,13 +105,13 @@ class _KernelWriter:
         return tuple(statement for m in members for statement in self._member(m, m.nest.replacing(values)))
 
     def _member(self, member: Member, nest: Nest) -> Block:
-        streaming = bypasses_cache(member, self.group, self.phase.storage, self.phase.target)
-        streams = find_streams(member, self.group, self.phase.storage, self.phase.target, streaming)
+        streaming = bypasses_cache(member, self.group, self.storage, self.target)
+        streams = find_streams(member, self.group, self.storage, self.target, streaming)
         distances = {self._buffer(tensor): distance for tensor, distance in streams.items()}
         spans = {axis: self.tasks.span(member.bounds[axis], axis.extent) for axis in nest.axes}
-        wanted = next_reads(member, self.group, self.tasks, self.phase.storage, self.phase.target)
+        wanted = next_reads(member, self.group, self.tasks, self.storage, self.target)
         prefetch = TaskPrefetch(nest, spans, {self._buffer(t): w for t, w in wanted.items()}) if wanted else None
-        writer = Microkernel(nest, self._locate, self.phase.target, distances, streaming, prefetch)
+        writer = Microkernel(nest, self._locate, self.target, distances, streaming, prefetch)
 
         def loops(starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
             if len(starts) == len(nest.axes):

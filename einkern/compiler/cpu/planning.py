@@ -2,30 +2,34 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from einkern.compiler import costs
 from einkern.compiler.cpu.peeling import stopping_early
 from einkern.compiler.cpu.repacking import takes_panel, takes_rows
-from einkern.compiler.cpu.tiling import choose_tile
-from einkern.compiler.layouts import Layout
-from einkern.compiler.measures import elements, has_reuse, instructions, known, length, volume
+from einkern.compiler.cpu.tiling import choose_tiles, searches_for
+from einkern.compiler.explain import outline
+from einkern.compiler.layouts import Layout, Storage
+from einkern.compiler.measures import elements, has_reuse, instructions, known, length, size_in_bytes, volume
 from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.packing import Form, Operand, find_operands
 from einkern.compiler.passes.axes import Distinct, Reshaped, merge_axes
+from einkern.compiler.passes.cse import definition
+from einkern.compiler.schedule import Schedule, Tiling
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Axis, Expr, Extent, Load, Program, Scan, Stage, Tensor
+from einkern.ir.canonical import Canonical, canonical
+from einkern.ir.nodes import Axis, Expr, Load, Program, Scan, Stage, Tensor
 from einkern.ir.target import Target
 
 
 class Planner(Sequencer):
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, program: Program, target: Target, schedule: Schedule) -> None:
         super().__init__(program)
-        self.target = target
-        self.packs: dict[tuple[Stage, bool, int], Stage] = {}
+        self.target, self.schedule = target, schedule
+        self.packs: dict[tuple[Canonical, bool, int], Stage] = {}
         self.transposed: dict[Tensor, Stage] = {}
-        self.standard_axes: dict[tuple[int, Extent], Axis] = {}
 
     def is_worth_finishing(self, stage: Stage, inner: Stage) -> bool:
         varying = [node for node in traverse.subexpressions(stage.body) if 2 * volume(node.axes) > elements(stage)]
@@ -36,26 +40,36 @@ class Planner(Sequencer):
         """Tiles `nest`, and appends it after the nests that pack its operands."""
         storage, nest = self.storage, stopping_early(nest)
         if scope:
-            nest = nest.replacing({load: self._step_first(load, scope) for load in nest.loads()})
+            nest = nest.replacing({load: self._step_first(load, scope) for load in nest.loads})
         if not nest.movable and not storage.is_settled(nest.tensor):
             storage.layouts[nest.tensor] = storage.layout(nest.tensor)
         operands = [self._operands(nest, nest.value, nest.axes)]
         if nest.reduction:
             operands.append(self._operands(nest, nest.reduction.body, nest.axes + nest.over))
-        cycles, tile, packed = choose_tile(nest, operands, storage, self.target, fixed)
-        nest = replace(nest, tile=tile, cycles=cycles)
-        if not storage.is_settled(nest.tensor):
-            order = sorted(range(len(nest.axes)), key=lambda dim: nest.axes[dim] is tile.vector)
-            storage.layouts[nest.tensor] = Layout(tuple(order))
-        nest = self._order_loops(nest)
+        listed = [operand for part in operands for operand in part]
 
-        super().add(nest.replacing({operand.value: self._pack(operand, nest) for operand in packed}), scope)
+        def options(every: bool) -> Iterator[Tiling]:
+            for cycles, tile, packed in choose_tiles(searches_for(nest, operands, storage, self.target, fixed), every):
+                tiled = replace(nest, tile=tile, cycles=cycles)
+                trial = Storage(storage.outputs, {**storage.layouts, **self._settled(tiled)}, storage.frozen)
+                yield Tiling.of(_order_loops(tiled, trial), nest, map(listed.index, packed))
+
+        digest = canonical((nest, fixed), storage.describe).digest
+        tiling = self.schedule.decide(digest, lambda: outline(nest), options)
+        tiled = tiling.apply(nest)
+        storage.layouts |= self._settled(replace(nest, tile=tiled.tile))
+        super().add(tiled.replacing({listed[at].value: self._pack(listed[at], tiled) for at in tiling.packed}), scope)
+
+    def _settled(self, nest: Nest) -> dict[Tensor, Layout]:
+        """A tensor that has no layout yet is contiguous along the vector axis of the nest that writes it."""
+        order = sorted(range(len(nest.axes)), key=lambda dim: nest.axes[dim] is nest.tile.vector)
+        return {} if self.storage.is_settled(nest.tensor) else {nest.tensor: Layout(tuple(order))}
 
     def _step_first(self, load: Load, scan: Scan) -> Expr:
         """A step that takes one element from each line of a large tensor reads a transposed copy, made beforehand."""
         tensor = load.tensor
         order = self.storage.layout(tensor).order
-        if not order or self.scopes.of(tensor) is scan or elements(tensor) * tensor.dtype.size < self.target.l1_bytes:
+        if not order or self.scopes.of(tensor) is scan or size_in_bytes(tensor) < self.target.l1_bytes:
             return load
         last = load.subscripts[order[-1]]
         if last.axes or scan.step not in dict(affine.terms(last)[0]) or volume(load.axes) < costs.STEP_WIDTH:
@@ -94,7 +108,7 @@ class Planner(Sequencer):
         panel = tile.size(tile.vector) if tile.vector and takes_panel(operand, reader, tile) else 0
         shaped = merge_axes(Reshaped(stage, stage, {axis: axis for axis in stage.axes}, None), neighbours)
         stage, is_ordered = shaped.stage, tile.vector in operand.value.axes or takes_rows(operand, reader, tile)
-        key = (self._spelling(stage), is_ordered, panel)
+        key = (definition(stage), is_ordered, panel)
         if key not in self.packs:
             stage = self.packs[key] = Distinct.like(stage)
             if self.is_constant(stage):
@@ -107,32 +121,29 @@ class Planner(Sequencer):
         assert isinstance(load, Load)
         return build.load(self.packs[key], load.subscripts)
 
-    def _spelling(self, stage: Stage) -> Stage:
-        """The same stage for any two that differ only in which axes they use."""
-        axes = [self.standard_axes.setdefault((n, a.extent), Axis("", a.extent)) for n, a in enumerate(stage.axes)]
-        return build.elementwise(axes, traverse.substitute(stage.body, dict(zip(stage.axes, axes, strict=True))))
 
-    def _order_loops(self, nest: Nest) -> Nest:
-        """Puts innermost the axes along which the busiest accesses move least."""
-        storage, tile = self.storage, nest.tile
-        accesses = [(load.tensor, load.subscripts, load.axes, 2.0) for load in nest.loads()]
-        accesses.append((nest.tensor, nest.subscripts, frozenset(nest.axes), 1.0))
-        distance: dict[Axis, float] = defaultdict(float)
-        for tensor, subscripts, axes, weight in accesses:
-            offset = storage.offset(tensor, subscripts)
-            weight *= math.prod([length(axis) if axis in nest.over else tile.size(axis) for axis in axes])
-            for axis in axes:
-                stride = affine.coefficient(offset, axis)
-                if stride is None:
-                    stride = self._rough_stride(tensor, subscripts, axis)
-                if not (axis in nest.over and storage.is_frozen(tensor) and tile.vector in axes):  # to be repacked
-                    distance[axis] += weight * math.log2(1 + abs(stride) * tile.size(axis))
+def _order_loops(nest: Nest, storage: Storage) -> Nest:
+    """Puts innermost the axes along which the busiest accesses move least."""
+    tile = nest.tile
+    accesses = [(load.tensor, load.subscripts, load.axes, 2.0) for load in nest.loads]
+    accesses.append((nest.tensor, nest.subscripts, frozenset(nest.axes), 1.0))
+    distance: dict[Axis, float] = defaultdict(float)
+    for tensor, subscripts, axes, weight in accesses:
+        offset = storage.offset(tensor, subscripts)
+        weight *= math.prod([length(axis) if axis in nest.over else tile.size(axis) for axis in axes])
+        for axis in axes:
+            stride = affine.coefficient(offset, axis)
+            if stride is None:
+                stride = _rough_stride(tensor, subscripts, axis, storage)
+            if not (axis in nest.over and storage.is_frozen(tensor) and tile.vector in axes):  # to be repacked
+                distance[axis] += weight * math.log2(1 + abs(stride) * tile.size(axis))
 
-        outer = tuple(sorted(nest.axes, key=lambda axis: (axis is tile.vector and not nest.reuses, -distance[axis])))
-        over = tuple(sorted(nest.over, key=lambda axis: (axis is tile.vector, -distance[axis])))
-        return replace(nest, axes=outer, reduction=nest.reduction and replace(nest.reduction, over=over))
+    outer = tuple(sorted(nest.axes, key=lambda axis: (axis is tile.vector and not nest.reuses, -distance[axis])))
+    over = tuple(sorted(nest.over, key=lambda axis: (axis is tile.vector, -distance[axis])))
+    return replace(nest, axes=outer, reduction=nest.reduction and replace(nest.reduction, over=over))
 
-    def _rough_stride(self, tensor: Tensor, subscripts: tuple[Expr, ...], axis: Axis) -> int:
-        order = self.storage.layout(tensor).order
-        outermost = next((n for n, dim in enumerate(order) if axis in subscripts[dim].axes), len(order))
-        return math.prod(known(tensor.shape[dim]) for dim in order[outermost + 1 :])
+
+def _rough_stride(tensor: Tensor, subscripts: tuple[Expr, ...], axis: Axis, storage: Storage) -> int:
+    order = storage.layout(tensor).order
+    outermost = next((n for n, dim in enumerate(order) if axis in subscripts[dim].axes), len(order))
+    return math.prod(known(tensor.shape[dim]) for dim in order[outermost + 1 :])

@@ -7,7 +7,7 @@ from einkern.compiler import costs
 from einkern.compiler.cpu.bounds import Region
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import ceil_div, elements, known, length, volume
+from einkern.compiler.measures import ceil_div, known, length, size_in_bytes, volume
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, traverse
 from einkern.ir.dtypes import BOOL
@@ -36,7 +36,7 @@ def find_streams(member: Member, group: Group, storage: Storage, target: Target,
 
 def is_stream(tensor: Tensor, target: Target) -> bool:
     """Whether `tensor` is too large to be found in a core's own caches."""
-    return elements(tensor) * tensor.dtype.size >= 2 * target.l2_bytes
+    return size_in_bytes(tensor) >= 2 * target.l2_bytes
 
 
 def bypasses_cache(member: Member, group: Group, storage: Storage, target: Target) -> bool:
@@ -92,7 +92,7 @@ def ahead_of(values: Iterable[Expr], writes: Iterable[Write], distances: Distanc
 
 def before_reducing(nest: Nest, writes: Iterable[Write], target: Target) -> Block:
     """A long reduction gives the lines that it will write time to arrive, where a burst of stores would wait."""
-    if volume(nest.over) < costs.MISS_STEPS or 4 * elements(nest.tensor) * nest.tensor.dtype.size < target.l2_bytes:
+    if volume(nest.over) < costs.MISS_STEPS or 4 * size_in_bytes(nest.tensor) < target.l2_bytes:
         return ()
     rows = [
         write for write in writes if write.buffer.space != "scratch" and write.offset.lanes == 1 < write.value.lanes

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from einkern.compiler.cpu.bounds import Interval
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.nests import Nest, Recurrence
+from einkern.compiler.nests import Nest, ScanLoop
 from einkern.ir import traverse
 from einkern.ir.nodes import Axis
 
 
-def as_one_group(loop: Recurrence) -> Group | None:
+def as_one_group(loop: ScanLoop[Nest]) -> Group | None:
     """None if the loop holds another, or a scatter. Which blocks are safe is for the group's costs to say."""
     nests = [item for item in loop.body if isinstance(item, Nest) and item.colliding is None]
     if len(nests) < len(loop.body) or not nests:
@@ -39,7 +39,7 @@ def _links(nests: list[Nest]) -> dict[Hashable, list[Hashable]]:
     written = {nest.tensor for nest in nests}
     links: dict[Hashable, list[Hashable]] = defaultdict(list)
     for nest in nests:
-        for tensor, subscripts in ((nest.tensor, nest.subscripts), *((x.tensor, x.subscripts) for x in nest.loads())):
+        for tensor, subscripts in ((nest.tensor, nest.subscripts), *((x.tensor, x.subscripts) for x in nest.loads)):
             for dim, subscript in enumerate(subscripts):
                 if tensor in written and isinstance(subscript, Axis) and subscript in nest.axes:
                     links[subscript].append((tensor, dim))

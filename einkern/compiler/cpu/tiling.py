@@ -32,40 +32,32 @@ class Choice(NamedTuple):
     packed: list[Operand]
 
 
-def choose_tile(
-    nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None = None
-) -> Choice:
-    """`operands` are those of the value, then those of the reduction. `fixed` dictates the vector's part."""
+def choose_tiles(searches: Sequence["TileSearch"], every: bool) -> list[Choice]:
+    """The best, or else every one that is considered."""
+    if every:
+        return [search.choice(sizes) for search in searches for sizes in search.tiles()]
     choices: list[Choice] = []
-    for search in _searches(nest, operands, storage, target, fixed):
+    for search in searches:
         if all(search.least_cycles() < choice.cycles for choice in choices):
             choices.append(search.choice(min(search.tiles(), key=search.cycles)))
-    return min(choices, key=lambda choice: choice.cycles)
+    return [min(choices, key=lambda choice: choice.cycles)]
 
 
-def tile_choices(
-    nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None = None
-) -> list[Choice]:
-    """All that `choose_tile` chooses from."""
-    return [
-        search.choice(sizes) for search in _searches(nest, operands, storage, target, fixed) for sizes in search.tiles()
-    ]
-
-
-def _searches(
+def searches_for(
     nest: Nest, operands: Sequence[Sequence[Operand]], storage: Storage, target: Target, fixed: Tile | None
-) -> list["_TileSearch"]:
+) -> list["TileSearch"]:
+    """One for each vector axis. `operands` are the value's, then the reduction's. `fixed` dictates the vector."""
     axes = [axis for axis in (*reversed(nest.axes), *reversed(nest.over)) if axis not in nest.serial]
     vectors = [fixed.vector] if fixed else [*axes, None]
     model = {vector: CostModel(nest, storage, target, vector, fixed) for vector in vectors}
-    searches = [_TileSearch(model[vector], operands) for vector in vectors]
+    searches = [TileSearch(model[vector], operands) for vector in vectors]
     if not fixed and (periods := find_periods(nest)):
         longest = [axis for axis in axes if is_static(axis) and length(axis) > periods.get(axis, 1)][:2]
         searches += [_PolyphaseSearch(model[vector], operands, periods) for vector in longest]
     return searches
 
 
-class _TileSearch:
+class TileSearch:
     """The cost of a nest whose lanes lie along one given axis."""
 
     def __init__(self, model: CostModel, operands: Sequence[Sequence[Operand]]) -> None:
@@ -148,13 +140,13 @@ class _TileSearch:
     def _broadcasts_runs(self) -> bool:
         """Whether the reduction goes through whole lines of every scalar that it reads."""
         nest, long = self.nest, [axis for axis in self.nest.over if length(axis) >= _LONG_COLUMN]
-        scalars = [x for x in nest.loads() if self.vector not in x.axes and not x.axes.isdisjoint(nest.over)]
+        scalars = [x for x in nest.loads if self.vector not in x.axes and not x.axes.isdisjoint(nest.over)]
         offsets = [self.storage.offset(load.tensor, load.subscripts) for load in scalars]
         return bool(offsets) and all(any(affine.coefficient(at, axis) == 1 for axis in long) for at in offsets)
 
     def _dispersal(self) -> float:
         """Lanes along a batch axis tie distant parts of every operand into one task, which then fits no cache."""
-        loads = [load for load in self.nest.loads() if not load.axes.isdisjoint(self.nest.over)]
+        loads = [load for load in self.nest.loads if not load.axes.isdisjoint(self.nest.over)]
         if self.vector is None or not loads:
             return 1
         if any(self.vector not in load.axes for load in loads):
@@ -227,7 +219,7 @@ class _TileSearch:
         return True
 
 
-class _PolyphaseSearch(_TileSearch):
+class _PolyphaseSearch(TileSearch):
     """The cost of an elementwise nest that computes each phase of `periods` apart."""
 
     def __init__(self, model: CostModel, operands: Sequence[Sequence[Operand]], periods: dict[Axis, int]) -> None:
@@ -267,4 +259,4 @@ class _PolyphaseSearch(_TileSearch):
 def _reads_columns(nest: Nest) -> bool:
     """Whether a long reduction reads something only once, so that no other tile has brought its lines near."""
     points = volume(nest.axes + nest.over)
-    return volume(nest.over) >= _LONG_COLUMN and any(2 * elements(load.tensor) > points for load in nest.loads())
+    return volume(nest.over) >= _LONG_COLUMN and any(2 * elements(load.tensor) > points for load in nest.loads)

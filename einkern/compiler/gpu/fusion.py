@@ -2,49 +2,37 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.row_fusion import RowKernel, can_fuse_rows
-from einkern.compiler.nests import Nest, Recurrence
+from einkern.compiler.nests import Nest, ScanLoop
 from einkern.ir.nodes import Scan, Tensor
 
 _NEIGHBOURS = 8  # how many of the kernels before it a nest considers
 
 
-@dataclass(frozen=True, eq=False)
-class Cycle:
-    """The kernels of a scan's loop, which the host launches once for each step."""
-
-    scan: Scan
-    body: list[Item]
-
-
 Group: TypeAlias = RowKernel | Nest  # what one kernel computes
-Item: TypeAlias = Group | Cycle
+Item: TypeAlias = Group | ScanLoop[Group]
 
 
 def members_of(group: Group) -> tuple[Nest, ...]:
     return group.members if isinstance(group, RowKernel) else (group,)
 
 
-def groups_of(items: list[Item]) -> list[Group]:
-    return [group for item in items for group in (groups_of(item.body) if isinstance(item, Cycle) else [item])]
-
-
 def reads_of(group: Group) -> list[Tensor]:
-    return list(dict.fromkeys(load.tensor for nest in members_of(group) for load in nest.loads()))
+    return list(dict.fromkeys(load.tensor for nest in members_of(group) for load in nest.loads))
 
 
 def writes_of(group: Group) -> list[Tensor]:
     return [nest.tensor for nest in members_of(group)]
 
 
-def fuse(nests: list[Nest | Recurrence], memory: Memory) -> list[Item]:
+def fuse(nests: list[Nest | ScanLoop[Nest]], memory: Memory) -> list[Item]:
     items: list[Item] = []
     for nest in nests:
-        if isinstance(nest, Recurrence):
+        if isinstance(nest, ScanLoop):
             items.append(_loop(nest.scan, fuse(nest.body, memory)))
         elif not can_fuse_rows(nest, memory):
             items.append(nest)
@@ -58,7 +46,7 @@ def _loop(scan: Scan, body: list[Item]) -> Item:
     match body:
         case [RowKernel(scan=None) as kernel]:
             return replace(kernel, scan=scan)
-    return Cycle(scan, body)
+    return ScanLoop(scan, body)
 
 
 def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:
@@ -66,7 +54,7 @@ def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:
     candidates = []
     for position in reversed(range(max(len(items) - _NEIGHBOURS, 0), len(items))):
         item = items[position]
-        if isinstance(item, Cycle):
+        if isinstance(item, ScanLoop):
             break
         if isinstance(item, RowKernel) and not item.scan:
             candidates.append((position, item))

@@ -31,28 +31,24 @@ class Held(Tensor):
 
 @dataclass
 class Memory:
-    """Intermediates are dense, and row-major unless `orders` has their dimensions, outermost first."""
+    """Intermediates are dense, and row-major unless `storage` has a layout for them."""
 
     storage: Storage
     unaligned: tuple[int, ...] = ()  # as in `GpuTarget`
     by_value: tuple[int, ...] = ()
-    orders: dict[Tensor, Sequence[int]] = field(default_factory=dict)
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)
-    starts: dict[Tensor, Extent] = field(default_factory=dict)  # in elements, past the place of the buffer
 
     def buffer(self, tensor: Tensor) -> Buffer:
         return tensor.buffer if isinstance(tensor, Held) else self.buffers[tensor]
 
     def strides(self, tensor: Tensor) -> tuple[Extent, ...]:
         array = self.storage.array(tensor)
-        return array.strides if array else build.dense_strides(tensor.shape, self.orders.get(tensor))
+        return array.strides if array else build.dense_strides(tensor.shape, self.storage.layout(tensor).order)
 
     def offset(self, access: Load) -> Expr:
         if self.storage.array(access.tensor):
             return self.storage.offset(access.tensor, access.subscripts)
-        return affine.add(
-            self.starts.get(access.tensor, 0), *map(scale, access.subscripts, self.strides(access.tensor))
-        )
+        return affine.add(*map(scale, access.subscripts, self.strides(access.tensor)))
 
     def is_same_place(self, first: Load, second: Load) -> bool:
         """Whether the two are always equally far into their tensors."""

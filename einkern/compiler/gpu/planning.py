@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from einkern.compiler.gpu.accumulators import target_of
 from einkern.compiler.gpu.memory import Memory
+from einkern.compiler.layouts import Layout
 from einkern.compiler.measures import elements
 from einkern.compiler.nests import Nest
 from einkern.compiler.sequencing import Sequencer
@@ -22,10 +23,12 @@ class Planner(Sequencer):
 
 
 def in_memory_order(nest: Nest, memory: Memory) -> Nest:
-    models = [load for load in nest.loads() if load.axes.issuperset(nest.axes)]
+    models = [load for load in nest.loads if load.axes.issuperset(nest.axes)]
     if isinstance(nest.tensor, Stage) and models:
         model = max(models, key=lambda load: elements(load.tensor))
-        memory.orders[nest.tensor] = [nest.axes.index(axis) for axis in memory.outermost_first(nest.axes, model)]
+        memory.storage.layouts[nest.tensor] = Layout(
+            tuple(map(nest.axes.index, memory.outermost_first(nest.axes, model)))
+        )
     reduction = nest.reduction
     if reduction and (loads := traverse.loads(reduction.body)):
         model = max(loads, key=lambda load: (len(load.axes.intersection(nest.over)), elements(load.tensor)))

@@ -35,7 +35,7 @@ def can_fuse_rows(nest: Nest, memory: Memory) -> bool:
     if nest.colliding is not None:
         return False
     points = volume(nest.axes + nest.over)
-    streams = [load for load in nest.loads() if volume(load.axes) == points <= elements(load.tensor)]
+    streams = [load for load in nest.loads if volume(load.axes) == points <= elements(load.tensor)]
     if nest.reduction:
         return bool(streams) and reads_along_reduction(nest, memory)
     return not any(
@@ -87,8 +87,8 @@ class RowKernel:
         if len(joined.members) > _MOST_MEMBERS or not joined._has_one_shape() or not joined._is_private(memory):
             return None
         # Strangers may share a launch, but must not be bent to each other's rows.
-        known_here = {t for member in self.members for t in (member.tensor, *(load.tensor for load in member.loads()))}
-        shared = [load.tensor for load in nest.loads() if load.tensor in known_here]
+        known_here = {t for member in self.members for t in (member.tensor, *(load.tensor for load in member.loads))}
+        shared = [load.tensor for load in nest.loads if load.tensor in known_here]
         is_related = any(
             elements(t) >= known(joined.points) or any(m.tensor is t for m in self.members) for t in shared
         )
@@ -129,7 +129,7 @@ class RowKernel:
     def _is_private(self, memory: Memory) -> bool:
         writers = {nest.tensor: nest for nest in self.members}
         for position, reader in enumerate(self.members):
-            for load in reader.loads():
+            for load in reader.loads:
                 if writer := writers.get(load.tensor):
                     # All of a team read a narrow element, so none of them may overwrite it.
                     if self.members.index(writer) >= position and not self.is_wide(writer):
@@ -187,7 +187,7 @@ class _Writer:
                 self._preload()
             for position, nest in enumerate(kernel.members):
                 is_read = any(
-                    load.tensor is nest.tensor for later in kernel.members[position + 1 :] for load in later.loads()
+                    load.tensor is nest.tensor for later in kernel.members[position + 1 :] for load in later.loads
                 )
                 (self._wide if kernel.is_wide(nest) else self._narrow)(nest, is_read and nest.tensor in self.kept)
             if kernel.scan and self.team > WARP:
@@ -204,7 +204,7 @@ class _Writer:
 
     def _run_length(self) -> int:
         members, points = self.kernel.members, known(self.kernel.points)
-        touched = [load.tensor for nest in members for load in nest.loads() if load.tensor not in self.kept]
+        touched = [load.tensor for nest in members for load in nest.loads if load.tensor not in self.kept]
         touched += [nest.tensor for nest in members if nest.tensor in self.stored]
         itemsize = max((tensor.dtype.size for tensor in touched if 2 * elements(tensor) > points), default=4)
         return min(self.kernel._longest_run(), max(VECTOR_BYTES // itemsize, 4))
@@ -226,7 +226,7 @@ class _Writer:
         uses = Counter(
             load
             for nest in self.kernel.members
-            for original in nest.loads()
+            for original in nest.loads
             if original.tensor not in made and not any(subscript.reads for subscript in original.subscripts)
             if isinstance(load := traverse.substitute(original, self._values(nest)), Load) and self.run in load.axes
         )

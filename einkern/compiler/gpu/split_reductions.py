@@ -20,7 +20,7 @@ _TILE_SIDE = 64  # of a typical block of a contraction
 _COLUMNS = 32  # outputs in a typical block of a reduction that runs across rows
 
 
-def split_long_reductions(program: Program) -> Program:
+def split_for_blocks(program: Program) -> Program:
     def rule(node: Node, _: Node) -> Node | None:
         if isinstance(node, Stage) and node.over:
             return _split_stage(node)

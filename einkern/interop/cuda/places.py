@@ -52,8 +52,7 @@ class Place:
 
     def empty(self, layout: Layout) -> DeviceArray:
         """The driver is current."""
-        element, shape = layout.dtype, layout.shape
-        strides = tuple([step * element.size for step in dense_strides(shape, layout.order)])
+        element, shape, strides = layout.dtype, layout.shape, layout.dense_byte_strides
         if not _is_pycuda(self.model):
             return arrays.empty(element, shape, strides, self.driver, self.stream)
         from einkern.runtime.cuda.pycuda import empty_gpuarray

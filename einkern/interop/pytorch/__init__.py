@@ -4,12 +4,10 @@ import torch
 
 from einkern.interop.pytorch.calls import Tensors
 from einkern.interop.pytorch.private import requires_grad
-from einkern.interop.torch_operator import define_with_torch
 from einkern.runtime.native import native
 from einkern.runtime.threads import borrow_threads_from
 
 TENSORS = Tensors()
 
-define_with_torch()  # in case another import hook was asked before ours
 native().host(torch.Tensor, torch.nn.Parameter, (requires_grad.__get__, torch.Tensor.is_neg))
 borrow_threads_from(torch._C.__file__)

@@ -12,7 +12,7 @@ from torch import is_grad_enabled
 from einkern.errors import NotBuiltError, TraceError
 from einkern.interop import derived
 from einkern.interop.derived import Mask, chosen, spread
-from einkern.interop.partition import halves
+from einkern.interop.partition import built_gradients, partition
 from einkern.interop.pytorch import nodes
 from einkern.interop.pytorch.memory import torch_dtype
 from einkern.interop.pytorch.private import forward_ad, transforms_are_active
@@ -20,22 +20,20 @@ from einkern.interop.pytorch.runner import Runner, runner
 from einkern.interop.pytorch.saving import is_saving
 from einkern.interop.pytorch.sizes import are_symbolic
 from einkern.jit.arguments import Launch, Leaves, layout_of
-from einkern.jit.form import Form
-from einkern.jit.layout import Layout
-from einkern.jit.variant import Layouts
-from einkern.language.tree import flatten, unflatten
-from einkern.runtime import prebuilt
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.layout import Layout, Layouts
+from einkern.language.tree import LEAF, flatten, unflatten
 
 SYMBOLIC_NUMBERS: dict[type, float] = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
 
 
-def call(form: Form, leaves: Leaves) -> Any:
+def call(flat: FlatOp, leaves: Leaves) -> Any:
     """The results, whatever transforms and modes are in force."""
     if transforms_are_active() or any(map(has_tangent, leaves)):
-        return _recomputing(form, leaves)
+        return _recomputing(flat, leaves)
     if is_grad_enabled() and any(wanted := wanted_among(leaves)) and not _needs_node(leaves):
-        return recorder(form, layouts_of(leaves), wanted)(leaves)
-    return _run(form, leaves)
+        return recorder(flat, layouts_of(leaves), wanted)(leaves)
+    return _run(flat, leaves)
 
 
 def layouts_of(leaves: Sequence[Any]) -> Layouts:
@@ -46,13 +44,13 @@ def wanted_among(leaves: Sequence[Any]) -> Mask:
     return tuple([isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves])
 
 
-def recorder(form: Form, layouts: Layouts, wanted: Mask, plain: Leaves | None = None) -> Launch:
+def recorder(flat: FlatOp, layouts: Layouts, wanted: Mask, plain: Leaves | None = None) -> Launch:
     """Runs the op, and leaves a node for its gradient in autograd's graph.
 
     Given `plain` leaves, it is quicker, and serves only those that are described alike, with no mode in force.
     """
-    if (step := form.derived(_step_if_any, layouts, wanted)) is None:
-        return functools.partial(_recomputing, form)
+    if (step := flat.derived(_step_if_any, layouts, wanted)) is None:
+        return functools.partial(_recomputing, flat)
     if plain:
         step = copy.copy(step)
         step.forward = step.forward.launch(plain)
@@ -61,15 +59,15 @@ def recorder(form: Form, layouts: Layouts, wanted: Mask, plain: Leaves | None = 
 
 
 def assembler(structure: Hashable) -> Callable[[Sequence[Any]], Any]:
-    return operator.itemgetter(0) if structure == flatten(0)[1] else functools.partial(unflatten, structure)
+    return operator.itemgetter(0) if structure == LEAF else functools.partial(unflatten, structure)
 
 
-def by_halves(form: Form, wanted: Mask) -> nodes.Serve:
+def by_partition(flat: FlatOp, wanted: Mask) -> nodes.Serve:
     """Serves a pullback with the programs that eager autograd runs, since those are what a built folder has."""
     count = len(wanted)
 
-    def serve(_: Form, layouts: Layouts) -> nodes.Run:
-        step: _Step = form.derived(_step_if_any, layouts[:count], wanted)
+    def serve(_: FlatOp, layouts: Layouts) -> nodes.Run:
+        step: _Step = flat.derived(_step_if_any, layouts[:count], wanted)
 
         def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             known = list(tensors[:count])
@@ -86,10 +84,10 @@ def _needs_node(leaves: Leaves) -> bool:
     return is_saving() or are_symbolic(leaves)
 
 
-def _run(form: Form, leaves: Leaves) -> Any:
+def _run(flat: FlatOp, leaves: Leaves) -> Any:
     if _needs_node(leaves):
-        return nodes.call(form, leaves, layouts_of(leaves))
-    run = form.derived(runner, layouts_of(leaves))
+        return nodes.call(flat, leaves, layouts_of(leaves))
+    run = flat.derived(runner, layouts_of(leaves))
     return run.variant.assemble(run(leaves))
 
 
@@ -97,12 +95,12 @@ def has_tangent(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and forward_ad.unpack_dual(leaf).tangent is not None
 
 
-def _gradients(form: Form, leaves: Sequence[Any], wanted: Mask, cotangents: Sequence[Any]) -> list[Any]:
+def _gradients(flat: FlatOp, leaves: Sequence[Any], wanted: Mask, cotangents: Sequence[Any]) -> list[Any]:
     """One or None for each leaf, by an op that autograd and every transform can follow."""
     given = tuple([cotangent is not None for cotangent in cotangents])
     if not any(given):
         return [None] * len(leaves)
-    backward = form.derived(derived.pullback, wanted, given)
+    backward = flat.derived(derived.pullback, wanted, given)
     try:
         return spread(call(backward, (*leaves, *chosen(cotangents, given))), wanted)
     except NotBuiltError:
@@ -110,7 +108,7 @@ def _gradients(form: Form, leaves: Sequence[Any], wanted: Mask, cotangents: Sequ
             raise
     # A built folder lacks most mixes of many results, but has the gradient of each.
     parts = [
-        _gradients(form, leaves, wanted, [cotangent if at == only else None for at, cotangent in enumerate(cotangents)])
+        _gradients(flat, leaves, wanted, [cotangent if at == only else None for at, cotangent in enumerate(cotangents)])
         for only in chosen(range(len(given)), given)
     ]
     return [sum(terms) if is_wanted else None for is_wanted, *terms in zip(wanted, *parts, strict=True)]
@@ -119,9 +117,9 @@ def _gradients(form: Form, leaves: Sequence[Any], wanted: Mask, cotangents: Sequ
 class _Step:
     """The halves of one signature, and what else `_Stored` would work out on every call."""
 
-    def __init__(self, form: Form, layouts: Layouts, wanted: Mask) -> None:
-        self.form, self.layouts, self.wanted = form, layouts, wanted
-        forward, backward, self.saved, self.structure, self.is_float = form.derived(halves, layouts, wanted)
+    def __init__(self, flat: FlatOp, layouts: Layouts, wanted: Mask) -> None:
+        self.flat, self.layouts, self.wanted = flat, layouts, wanted
+        forward, backward, self.saved, self.structure, self.is_float = flat.derived(partition, layouts, wanted)
         self.forward, self.backward = Runner(forward), Runner(backward)
         self.numbers = [at for at in self.saved if at < len(layouts) and layouts[at].weak]
         self.tensors = self.saved[len(self.numbers) :]
@@ -140,13 +138,10 @@ class _Step:
         return [known[at] if at in known else zeros(layout) for at, layout in enumerate(self.layouts)]
 
 
-def _step_if_any(form: Form, layouts: Layouts, wanted: Mask) -> _Step | None:
+def _step_if_any(flat: FlatOp, layouts: Layouts, wanted: Mask) -> _Step | None:
     try:
-        if prebuilt.folders():
-            from einkern.aot.detours import built_gradients
-
-            wanted = built_gradients(form, layouts, wanted)  # autograd drops those that it did not ask for
-        return _Step(form, layouts, wanted)
+        wanted = built_gradients(flat, layouts, wanted)  # autograd drops those that it did not ask for
+        return _Step(flat, layouts, wanted)
     except TraceError:  # an op with no gradient fails when one is asked for, as PyTorch's do
         return None
 
@@ -175,7 +170,7 @@ class _Stored(torch.autograd.Function):
         if is_usual:
             return tuple(map([*step.backward(saved + seeds), None].__getitem__, step.places))
         leaves = step.leaves(saved, seeds[0].device if seeds else torch.device("cpu"))
-        return None, *_gradients(step.form, leaves, step.wanted, cotangents)
+        return None, *_gradients(step.flat, leaves, step.wanted, cotangents)
 
 
 # `Function.apply` spends microseconds on PyTorch's transforms, which never come this way.
@@ -183,20 +178,20 @@ _apply_stored: Callable[..., Any] = super(torch.autograd.Function, _Stored).appl
 
 
 class _Job:
-    """Takes a form into `_Recomputed`, and brings out the structure of its results."""
+    """Takes a flat op into `_Recomputed`, and brings out the structure of its results."""
 
     structure: Hashable
 
-    def __init__(self, form: Form) -> None:
-        self.form = form
+    def __init__(self, flat: FlatOp) -> None:
+        self.flat = flat
 
     def flattened(self, results: Any) -> tuple[Any, ...]:
         leaves, self.structure = flatten(results)
         return tuple(leaves)
 
 
-def _recomputing(form: Form, leaves: Leaves) -> Any:
-    job = _Job(form)
+def _recomputing(flat: FlatOp, leaves: Leaves) -> Any:
+    job = _Job(flat)
     results = _Recomputed.apply(job, *leaves)  # type: ignore[no-untyped-call]
     return unflatten(job.structure, results)
 
@@ -206,13 +201,13 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def forward(job: _Job, *leaves: Any) -> Any:
-        return job.flattened(_run(job.form, leaves))
+        return job.flattened(_run(job.flat, leaves))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         job, *leaves = inputs
         is_tensor = tuple([isinstance(leaf, torch.Tensor) for leaf in leaves])
-        ctx.form, ctx.is_tensor = job.form, is_tensor
+        ctx.flat, ctx.is_tensor = job.flat, is_tensor
         ctx.numbers = [None if skipped else leaf for leaf, skipped in zip(leaves, is_tensor, strict=True)]
         ctx.save_for_backward(*chosen(leaves, is_tensor))
         ctx.save_for_forward(*chosen(leaves, is_tensor))
@@ -221,15 +216,15 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
-        return None, *_gradients(ctx.form, leaves, ctx.needs_input_grad[1:], cotangents)
+        return None, *_gradients(ctx.flat, leaves, ctx.needs_input_grad[1:], cotangents)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
         given = tuple([tangent is not None for tangent in tangents[1:]])
-        return tuple(call(ctx.form.derived(derived.pushforward, given), (*leaves, *chosen(tangents[1:], given))))
+        return tuple(call(ctx.flat.derived(derived.pushforward, given), (*leaves, *chosen(tangents[1:], given))))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], job: _Job, *leaves: Any) -> Any:
-        results = job.flattened(call(job.form.derived(derived.batched, in_dims[1:]), leaves))
+        results = job.flattened(call(job.flat.derived(derived.batched, in_dims[1:]), leaves))
         return results, (0,) * len(results)

@@ -1,4 +1,4 @@
-"""The kind of tensors: a quick way for plain calls, and `out=`."""
+"""The adapter for tensors: a quick way for plain calls, and `out=`."""
 
 from typing import Any
 
@@ -22,18 +22,18 @@ from einkern.interop.pytorch.private import (
     jit_tracer,
     transforms_are_active,
 )
-from einkern.interop.pytorch.runner import runner
-from einkern.jit.arguments import Kind, Launch, Leaves, admit, is_on_gpu, writable
-from einkern.jit.form import Form
+from einkern.interop.pytorch.runner import OPENMP, on_gpu, runner
+from einkern.jit.arguments import Adapter, Launch, Leaves, admit, as_output, is_on_gpu
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.launcher import Writer, check_outputs
 from einkern.jit.layout import Layout, NumpyArray
-from einkern.jit.route import check_outputs
-from einkern.language.tree import flatten, map_leaves
+from einkern.language.tree import flatten, map_leaves, unflatten
 from einkern.runtime.native import native
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, float, int, bool})
 
 
-class Tensors(Kind):
+class Tensors(Adapter):
     rank = 3  # above all others, or a gradient would be lost
 
     def view(self, leaf: Any) -> NumpyArray:
@@ -45,10 +45,13 @@ class Tensors(Kind):
     def layout(self, leaf: Any) -> Layout:
         return layout_of_tensor(leaf)
 
-    def launch(self, form: Form, leaves: Leaves) -> Launch:
+    def bind(self, flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
+        if out is not None:
+            return _writer(flat, leaves, out)
+
         def general(leaves: Leaves) -> Any:
             may_be_saved = is_grad_enabled() and any(wanted_among(leaves))
-            return call(form, tuple([_as_argument(leaf, may_be_saved) for leaf in leaves if leaf is not None]))
+            return call(flat, tuple([_as_argument(leaf, may_be_saved) for leaf in leaves if leaf is not None]))
 
         if not _are_plain(leaves):
             return general
@@ -63,55 +66,54 @@ class Tensors(Kind):
             if _is_intercepted():
                 return general(leaves)
             if is_wanted and is_grad_enabled():
-                record = record or recorder(form, layouts, wanted, leaves)
+                record = record or recorder(flat, layouts, wanted, leaves)
                 return record(leaves)
             if not (run and assemble):
-                plain = form.derived(runner, layouts)
+                plain = flat.derived(runner, layouts)
                 run, assemble = plain.launch(leaves), assembler(plain.variant.structure)
             return assemble(run(leaves))
 
         return launch
 
-    def write(self, form: Form, leaves: Leaves, out: Any) -> None:
-        arrays = (*leaves, *flatten(out)[0])
+
+def _writer(flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
+    outputs, structure = flatten(out)
+    count, is_plain, direct = len(leaves), _are_plain((*leaves, *outputs)) and all(map(torch.is_tensor, outputs)), None
+
+    def write(arrays: Leaves) -> None:
+        nonlocal direct
         if is_grad_enabled() and any(wanted_among(arrays)):
             raise RuntimeError(
-                f"{form.name}(): functions with out=... arguments don't support automatic differentiation, but one of"
+                f"{flat.name}(): functions with out=... arguments don't support automatic differentiation, but one of"
                 " the arguments requires grad."
             )
-        is_plain = _are_plain(arrays)
-        if _is_intercepted() or not all(_is_in_memory(array) for array in arrays if isinstance(array, torch.Tensor)):
-            return self._copy_results(form, leaves, out)
-        if not is_plain and any(getattr(array, "is_cuda", False) for array in arrays):
-            return _write_on_gpu(form, leaves, out)
-        items = leaves if is_plain else tuple(map(admit, leaves))
-        route = form.route(items, borrows_threads=True)
-        outputs = route.variant.leaves_of(out)
-        written = [output for output in outputs if isinstance(output, torch.Tensor)]
-        torch.autograd.graph.increment_version(written)  # first, since a failed call may have written too
-        is_plain = is_plain and len(written) == len(outputs)
-        route.write(items, tuple(outputs if is_plain else [writable(output, form.name) for output in outputs]))
+        tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
+        leaves, out = arrays[:count], unflatten(structure, arrays[count:])
+        if _is_intercepted() or not all(map(_is_in_memory, tensors)):
+            return _copy_results(flat, leaves, out)
+        # First, since a call that fails may have written too.
+        torch.autograd.graph.increment_version([array for array in arrays[count:] if isinstance(array, torch.Tensor)])
+        if is_plain:
+            direct = direct or Writer(flat.variant(layouts_of(leaves)), leaves, out, OPENMP)
+            direct(arrays)
+        elif any(tensor.is_cuda for tensor in tensors):
+            on_gpu(flat.variant, leaves, out)
+        else:
+            flat(tuple(map(admit, leaves)), map_leaves(lambda leaf: as_output(leaf, flat.name), out))
 
-    def _copy_results(self, form: Form, leaves: Leaves, out: Any) -> None:
-        """PyTorch's transforms know `copy_`, and no kernel that writes in place."""
-        leaves = tuple(map(_as_argument, leaves))
-        variant = form.variant(layouts_of(leaves))
-        outputs = [
-            leaf if isinstance(leaf, torch.Tensor) else as_tensor(writable(leaf, form.name))
-            for leaf in variant.leaves_of(out)
-        ]
-        check_outputs(variant, [(layout.dtype.name, layout.shape) for layout in layouts_of(outputs)])
-        for output, result in zip(outputs, flatten(call(form, leaves))[0], strict=True):
-            output.copy_(result)
+    return write
 
 
-def _write_on_gpu(form: Form, leaves: Leaves, out: Any) -> None:
-    from einkern.interop.cuda.calls import GPU_ARRAYS
-
-    torch.autograd.graph.increment_version([leaf for leaf in flatten(out)[0] if isinstance(leaf, torch.Tensor)])
-    GPU_ARRAYS.write(
-        form, *map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, (leaves, out))
-    )
+def _copy_results(flat: FlatOp, leaves: Leaves, out: Any) -> None:
+    """PyTorch's transforms know `copy_`, and no kernel that writes in place."""
+    leaves = tuple(map(_as_argument, leaves))
+    variant = flat.variant(layouts_of(leaves))
+    outputs = [
+        leaf if torch.is_tensor(leaf) else as_tensor(as_output(leaf, flat.name)) for leaf in variant.leaves_of(out)
+    ]
+    check_outputs(variant, layouts_of(outputs))
+    for output, result in zip(outputs, flatten(call(flat, leaves))[0], strict=True):
+        output.copy_(result)
 
 
 def _is_intercepted() -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from einkern.ir.fingerprint import fingerprint
+from einkern.ir.canonical import fingerprint
 from einkern.jit.variant import Variant
 
 _DIGITS = 32

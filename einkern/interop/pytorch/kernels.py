@@ -12,7 +12,7 @@ from einkern.errors import EinkernError
 from einkern.interop import derived
 from einkern.interop.derived import chosen, spread
 from einkern.interop.pytorch import nodes, saving
-from einkern.interop.pytorch.autograd import by_halves, has_tangent, layouts_of, wanted_among
+from einkern.interop.pytorch.autograd import by_partition, has_tangent, layouts_of, wanted_among
 from einkern.interop.pytorch.handles import CALLEES, Callee
 from einkern.interop.pytorch.nodes import Node
 from einkern.interop.pytorch.private import below_autograd
@@ -53,8 +53,8 @@ class _InGraph(torch.autograd.Function):
         if not (seeds := chosen(cotangents, given)):
             return (None,) * (1 + len(tensors))
         is_whole = given == tuple([result.dtype.is_float for result in node.model.results])
-        serve = node.form.derived(by_halves, wanted) if is_whole else nodes.plainly
-        pullback, layouts = node.form.derived(derived.pullback, wanted, given), node.layouts_of(tensors)
+        serve = node.flat.derived(by_partition, wanted) if is_whole else nodes.plainly
+        pullback, layouts = node.flat.derived(derived.pullback, wanted, given), node.layouts_of(tensors)
         return None, *spread(nodes.call(pullback, (*tensors, *seeds), layouts + layouts_of(seeds), serve), wanted)
 
 
@@ -77,9 +77,9 @@ def _callee(handle: str) -> Callee:
 def _restored(saved: dict[str, Any]) -> Node:
     """The op of that name that has the same content. Raises `ValueError`."""
     alike = []
-    for form, layouts in saving.candidates(saved):
+    for flat, layouts in saving.candidates(saved):
         with contextlib.suppress(Exception):  # another op of that name may object in any way
-            node: Node = form.derived(Node, layouts, tuple(map(tuple, saved["axes"])))
+            node: Node = flat.derived(Node, layouts, tuple(map(tuple, saved["axes"])))
             if node.content.items() <= saved.items():
                 return node
             alike += [node] if all(node.content[key] == saved[key] for key in ("results", "data")) else []

@@ -15,37 +15,36 @@ from einkern.errors import ShapeError, TraceError
 from einkern.interop import derived
 from einkern.interop.pytorch import saving
 from einkern.interop.pytorch.handles import content_of, handle_for
-from einkern.interop.pytorch.memory import layout_of_tensor, torch_dtype
+from einkern.interop.pytorch.memory import layout_of_tensor
 from einkern.interop.pytorch.private import check
-from einkern.interop.pytorch.runner import Runner, boxed, device_of, runner
+from einkern.interop.pytorch.runner import Runner, boxed, empty, runner
 from einkern.interop.pytorch.sizes import Axes, axes_of, symbolic
 from einkern.ir.nodes import Symbol
 from einkern.jit.arguments import Leaves
 from einkern.jit.dynamic import LONGEST
-from einkern.jit.form import Form
-from einkern.jit.layout import Layout, dense_strides
-from einkern.jit.route import remember
-from einkern.jit.variant import Layouts, Variant
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.layout import Layout, Layouts, dense_strides
+from einkern.jit.memo import remember
+from einkern.jit.variant import Variant
 from einkern.language.sites import error
-from einkern.runtime.lock import LOCK
 from einkern.runtime.native import native
 
 Run: TypeAlias = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
-Serve: TypeAlias = Callable[[Form, Layouts], Run]
+Serve: TypeAlias = Callable[[FlatOp, Layouts], Run]
 
 # Such a graph may outlive the module that it came from, and holds only a string, so nothing tells when it has gone.
 _IN_SAVED_GRAPHS: list["Node"] = []
 
 
-def plainly(form: Form, layouts: Layouts) -> Run:
-    found: Runner = form.derived(runner, layouts)
+def plainly(flat: FlatOp, layouts: Layouts) -> Run:
+    found: Runner = flat.derived(runner, layouts)
     return found.run
 
 
-def call(form: Form, leaves: Leaves, layouts: Layouts, serve: Serve = plainly) -> Any:
+def call(flat: FlatOp, leaves: Leaves, layouts: Layouts, serve: Serve = plainly) -> Any:
     """Puts a node in the graph, with guards for the sizes that it serves."""
     tensors = [*map(boxed, leaves, layouts)]
-    node: Node = form.derived(Node, layouts, axes_of(tensors), serve)
+    node: Node = flat.derived(Node, layouts, axes_of(tensors), serve)
     node.guard(tensors)
     handle = node.lasting_handle if saving.is_saving() else node.handle
     return node.model.assemble(torch.ops.einkern.run(handle, tensors))
@@ -54,16 +53,16 @@ def call(form: Form, leaves: Leaves, layouts: Layouts, serve: Serve = plainly) -
 class Node:
     """`layouts` are those at the hints. `model` is the trace with a symbol for each size that may vary."""
 
-    def __init__(self, form: Form, layouts: Layouts, axes: Axes, serve: Serve = plainly) -> None:
-        self.form, self.layouts, self.axes, self._serve = form, layouts, axes, serve
-        self._generation = form.generation
-        self._example = form.variant(layouts)
+    def __init__(self, flat: FlatOp, layouts: Layouts, axes: Axes, serve: Serve = plainly) -> None:
+        self.flat, self.layouts, self.axes, self._serve = flat, layouts, axes, serve
+        self._generation = flat.generation
+        self._example = flat.variant(layouts)
         self.model = self._most_general()
         self._launches: dict[bytes | None, Run] = {}
 
     @property
     def is_current(self) -> bool:
-        return self._generation == self.form.generation
+        return self._generation == self.flat.generation
 
     @functools.cached_property
     def handle(self) -> str:
@@ -72,7 +71,7 @@ class Node:
     @functools.cached_property
     def lasting_handle(self) -> str:
         _IN_SAVED_GRAPHS.append(self)
-        return handle_for(self, self.content | saving.address_of(self.form.request(self.layouts), self.axes))
+        return handle_for(self, self.content | saving.address_of(self.flat.request(self.layouts), self.axes))
 
     @functools.cached_property
     def content(self) -> dict[str, Any]:
@@ -82,7 +81,7 @@ class Node:
         given = tuple([result.dtype.is_float for result in self._example.results])
         if any(wanted) and any(given):
             with contextlib.suppress(TraceError):  # it has none
-                pullback = self.form.derived(derived.pullback, wanted, given)
+                pullback = self.flat.derived(derived.pullback, wanted, given)
                 variants.append(pullback.variant((*self.layouts, *derived.chosen(self._example.results, given))))
         return content_of(*variants)
 
@@ -96,21 +95,13 @@ class Node:
             check(symbolic(gap, sizes) == 0)
 
     def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        sizes, device = self._sizes(tensors), device_of(tensors)
-        return [
-            torch.empty_permuted(
-                [symbolic(extent, sizes) for extent in general.traced_shape],
-                example.order,
-                dtype=torch_dtype(example),
-                device=device,
-            )
-            for general, example in zip(self.model.results, self._example.results, strict=True)
-        ]
+        sizes, pairs = self._sizes(tensors), zip(self.model.results, self._example.results, strict=True)
+        return [empty([symbolic(size, sizes) for size in own.traced_shape], like, tensors) for own, like in pairs]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if (key := native().describe(tuple(tensors))) is None:
             return self._launch(tensors)(tensors)
-        return (self._launches.get(key) or remember(self._launches, key, self._launch(tensors)))(tensors)
+        return (self._launches.get(key) or remember(self._launches, key, self._launch(tensors), len(tensors)))(tensors)
 
     def layouts_of(self, tensors: Sequence[torch.Tensor]) -> Layouts:
         """A number comes as a tensor, and stays weak."""
@@ -120,16 +111,16 @@ class Node:
     def _launch(self, tensors: Sequence[torch.Tensor]) -> Run:
         layouts = self.layouts_of(tensors)
         self._require("takes", self.model.arguments, layouts, tensors)
-        results = self.form.variant(layouts).results
+        results = self.flat.variant(layouts).results
         self._require("gives", self.model.results, results, tensors)
-        run = self._serve(self.form, layouts)
+        run = self._serve(self.flat, layouts)
         strides = [tuple(dense_strides(x.shape, y.order)) for x, y in zip(results, self._example.results, strict=True)]
         return lambda tensors: [*map(_with_strides, run(tensors), strides)]
 
     def _require(self, verb: str, patterns: Layouts, found: Layouts, tensors: Sequence[torch.Tensor]) -> None:
         ranks = [tensor.ndim for tensor in tensors] == [len(layout.shape) for layout in self.layouts]
         if not ranks or _types([layout.at(self._sizes(tensors)) for layout in patterns]) != _types(found):
-            raise error(ShapeError, f"in this graph {self.form.name} {verb} {list(patterns)}, and not {list(found)}")
+            raise error(ShapeError, f"in this graph {self.flat.name} {verb} {list(patterns)}, and not {list(found)}")
 
     def _sizes(self, tensors: Sequence[torch.Tensor]) -> dict[Symbol, Any]:
         pairs = zip(self.model.arguments, tensors, strict=True)
@@ -163,9 +154,9 @@ class Node:
             layout.with_extents([symbols.get(n, size) for n, size in zip(axes, layout.shape, strict=True)])
             for layout, axes in zip(self.layouts, self.axes, strict=True)
         )
-        with LOCK, contextlib.suppress(Exception):  # the body may object to a symbol in any way
+        with contextlib.suppress(Exception):  # the body may object to a symbol in any way
             model = Variant(
-                example.name, functools.partial(self.form.record, specialises=True), patterns, example.texts, ""
+                example.name, functools.partial(self.flat.record, specialises=True), patterns, example.texts, ""
             )
             results = [result.at(model.sizes) for result in model.results]
             if (model.structure, _types(results)) == (example.structure, _types(example.results)):

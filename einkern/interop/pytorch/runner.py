@@ -1,7 +1,7 @@
 """Runs one variant on tensors, below autograd: directly if they are plain, and else through PyTorch's dispatcher."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,12 +12,16 @@ from einkern.interop.pytorch.memory import as_numpy, as_tensor, fits, in_layout,
 from einkern.interop.pytorch.private import dispatch_modes, jit_tracer
 from einkern.ir.dtypes import BFLOAT16
 from einkern.jit.arguments import Launch, Leaves
-from einkern.jit.form import Form
-from einkern.jit.layout import Layout, dense_strides
-from einkern.jit.route import Route, remember
-from einkern.jit.variant import Layouts, Variant
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.launcher import Device, launcher
+from einkern.jit.layout import Layout, Layouts
+from einkern.jit.memo import remember
+from einkern.jit.variant import Variant
 from einkern.language.sites import error
+from einkern.language.tree import flatten, map_leaves
 from einkern.runtime.native import native
+
+OPENMP = Device(borrows_threads=True)
 
 _describe = native().describe
 
@@ -33,7 +37,7 @@ class Runner:
 
     def __call__(self, leaves: Leaves) -> Any:
         if not (dispatch_modes() or jit_tracer()) and (key := _describe(leaves)) is not None:
-            return (self._launches.get(key) or remember(self._launches, key, self.launch(leaves)))(leaves)
+            return (self._launches.get(key) or remember(self._launches, key, self.launch(leaves), len(leaves)))(leaves)
         return torch.ops.einkern.run(self._handle, [*map(boxed, leaves, self.variant.arguments)])
 
     def launch(self, leaves: Leaves) -> Launch:
@@ -41,43 +45,25 @@ class Runner:
         variant = self.variant
         if self._misfits(leaves):
             return self._run_on_cpu
-        run = Route(variant, leaves, borrows_threads=True).launcher(
-            variant.results, [], variant.results + variant.checks
-        )
+        run = launcher(variant, leaves, OPENMP, assembles=False)
         wrap = as_tensor if any(result.dtype is BFLOAT16 for result in variant.results) else torch.from_numpy
-        if not variant.checks:
-            return lambda leaves: [*map(wrap, run(leaves))]
-
-        def checked(leaves: Leaves) -> list[torch.Tensor]:
-            outputs, count = run(leaves), len(variant.results)
-            variant.verify(outputs[count:])
-            return [*map(wrap, outputs[:count])]
-
-        return checked
+        return lambda leaves: [*map(wrap, run(leaves))]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For any tensors with data."""
-        is_on_gpu = any(tensor.is_cuda for tensor in tensors)
-        return [*(self._run_on_gpu if is_on_gpu else self._run_on_cpu)(tensors)]
+        if any(tensor.is_cuda for tensor in tensors):
+            return flatten(on_gpu(lambda _: self.variant, self._fitted(tensors)))[0]
+        return [*self._run_on_cpu(tensors)]
 
     def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        device = device_of(tensors)
-        return [
-            torch.empty_strided(out.shape, dense_strides(out.shape, out.order), dtype=torch_dtype(out), device=device)
-            for out in self.variant.results
-        ]
+        return [empty(layout.shape, layout, tensors) for layout in self.variant.results]
 
     def _run_on_cpu(self, leaves: Sequence[Any]) -> Any:
         arrays = self._fitted(leaves)
         if (key := _describe(arrays)) is None:
             arrays = tuple([as_numpy(item) if isinstance(item, torch.Tensor) else item for item in arrays])
             key = _describe(arrays)
-        return (self._launches.get(key) or remember(self._launches, key, self.launch(arrays)))(arrays)
-
-    def _run_on_gpu(self, tensors: Sequence[torch.Tensor]) -> Any:
-        from einkern.interop.cuda.calls import Call
-
-        return Call([tensor.detach() for tensor in self._fitted(tensors)]).results(self.variant)
+        return (self._launches.get(key) or remember(self._launches, key, self.launch(arrays), len(arrays)))(arrays)
 
     def _fitted(self, leaves: Sequence[Any]) -> Leaves:
         items = list(leaves)
@@ -101,8 +87,8 @@ class Runner:
         return handle_for(self, content_of(self.variant))
 
 
-def runner(form: Form, layouts: Layouts) -> Runner:
-    return Runner(form.variant(layouts))
+def runner(flat: FlatOp, layouts: Layouts) -> Runner:
+    return Runner(flat.variant(layouts))
 
 
 def boxed(leaf: Any, layout: Layout) -> torch.Tensor:
@@ -114,6 +100,13 @@ def boxed(leaf: Any, layout: Layout) -> torch.Tensor:
     return torch.full((), leaf, dtype=torch_dtype(layout), device="cpu")
 
 
-def device_of(tensors: Sequence[torch.Tensor]) -> torch.device | str:
-    """Where the results go."""
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
+def empty(shape: Sequence[Any], like: Layout, arguments: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A result with the type and the order of axes of `like`, on the device of the arguments."""
+    device = next((tensor.device for tensor in arguments if not tensor.is_cpu), "cpu")
+    return torch.empty_permuted(shape, like.order, dtype=torch_dtype(like), device=device)
+
+
+def on_gpu(variant_for: Callable[[Layouts], Variant], leaves: Leaves, out: Any = None) -> Any:
+    from einkern.interop.cuda.calls import run_on_gpu
+
+    return run_on_gpu(variant_for, *map_leaves(lambda x: x.detach() if torch.is_tensor(x) else x, (leaves, out)))

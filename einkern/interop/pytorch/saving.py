@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from einkern.entries import names
-from einkern.entries.calls import entry_named, form_for
+from einkern.entries.calls import entry_named, flat_op_for
 from einkern.entries.entry import Entry
 from einkern.errors import TraceError
 from einkern.interop.pytorch.private import jit_tracer
 from einkern.interop.pytorch.sizes import Axes
-from einkern.jit.form import Form
+from einkern.jit.flat_op import FlatOp
+from einkern.jit.layout import Layouts
 from einkern.jit.op import LIVE_OPS, Op
-from einkern.jit.variant import Layouts, Request
+from einkern.jit.variant import Request
 from einkern.runtime import cache
 
 FORMAT = 1
@@ -39,7 +40,7 @@ def address_of(request: Request, axes: Axes) -> dict[str, Any]:
     }
 
 
-def candidates(address: dict[str, Any]) -> Iterator[tuple[Form, Layouts]]:
+def candidates(address: dict[str, Any]) -> Iterator[tuple[FlatOp, Layouts]]:
     """The op that importing finds, and then each that this process has made under the same name.
 
     If there is none, it raises `ValueError` with the reason.
@@ -59,7 +60,7 @@ def candidates(address: dict[str, Any]) -> Iterator[tuple[Form, Layouts]]:
         raise ValueError(reason)
     for op in dict.fromkeys(ops):
         with contextlib.suppress(ValueError, TraceError):  # it has other parameters
-            yield form_for(entry, op)
+            yield flat_op_for(entry, op)
 
 
 def _qualname(op: Op) -> str:

@@ -117,7 +117,7 @@ def stream_named(number: int | None) -> Stream:
 
 def outline(array: DeviceArray) -> np.ndarray[Any, Any]:
     address = array._address or array.itemsize  # an empty array may have none, which NumPy refuses
-    interface = {"version": 3, "shape": array.shape, "strides": array.strides, "data": (address, False)}
+    interface = {"version": 3, "shape": array.shape, "strides": array.strides, "data": (address, not array._writable)}
     holder = SimpleNamespace(__array_interface__=interface | {"typestr": f"<u{array.itemsize}"}, array=array)
     return np.asarray(holder).view(_Outline)
 

@@ -22,7 +22,7 @@ class GpuExecutable:
         self, image: GpuImage, inputs: int, frozen: Sequence[np.ndarray[Any, Any]], driver: Driver, stream: Stream
     ) -> None:
         self.image, self._driver, self._stream = image, driver, stream
-        names = [launch.name for launch in launches_of(image.prepare + image.steps)]
+        names = list({launch.name: None for launch in launches_of(image.prepare + image.steps)})
         self._functions = dict(zip(names, driver.load(image.code, names) if names else (), strict=True))
         self._frozen = [arrays.upload(array, driver, stream) for array in frozen]
         self._prepared = pool_of(driver).take(image.frozen_bytes, stream) if image.frozen_bytes else None
@@ -51,5 +51,6 @@ class GpuExecutable:
                     self._launch(step.steps, [*frame, count], stream)
             elif blocks := evaluate(step.blocks, frame):
                 require_launchable(blocks)
-                parameters = struct.pack(step.layout, *[frame[cell] + offset for cell, offset in step.parameters])
+                values = [frame[cell] + evaluate(offset, frame) for cell, offset in step.parameters]
+                parameters = struct.pack(step.layout, *values)
                 self._driver.launch(self._functions[step.name], blocks, step.threads, parameters, stream)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-from einkern.ir import affine, formulas
+from einkern.ir import affine, formulas, traverse
 from einkern.ir.formulas import Formula
 from einkern.ir.gpu import Parameter, threads_of
 from einkern.ir.loops import Buffer, Plan, Repeat, Step
@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     blocks: Formula
     threads: int
     layout: str
-    parameters: list[tuple[int, int]]
+    parameters: list[tuple[int, Formula]]
 
 
 class Rounds(NamedTuple):
@@ -75,12 +75,15 @@ def launches_of(steps: list[Launch | Rounds]) -> list[Launch]:
 
 
 def _launches(steps: tuple[Step, ...], cells: list[object]) -> list[Launch | Rounds]:
-    def source(given: Buffer | Parameter | Symbol) -> tuple[str, tuple[int, int]]:
+    def source(given: Buffer | Parameter | Symbol) -> tuple[str, tuple[int, Formula]]:
         if isinstance(given, Parameter):
             return _UNSIGNED[given.dtype.size], (given.slot, 0)
         if isinstance(given, Symbol):
             return "q", (cells.index(given), 0)
-        return "Q", (given.place, 0) if given.space == "argument" else (cells.index(given.space), given.place)
+        if given.space == "argument":
+            return "Q", (given.place, 0)
+        offset = affine.extent(affine.combine([(given.start, given.dtype.size)], given.place))
+        return "Q", (cells.index(given.space), formulas.spell(offset, cells))
 
     launches: list[Launch | Rounds] = []
     for step in steps:
@@ -89,8 +92,9 @@ def _launches(steps: tuple[Step, ...], cells: list[object]) -> list[Launch | Rou
             launches.append(Rounds(times, _launches(step.steps, [*cells, step.symbol])))
         else:
             threads = threads_of(step)
-            letters, parameters = zip(*map(source, threads.parameters), strict=True)
-            blocks, size = formulas.spell(step.task.extent, cells), affine.greatest(threads.axis.extent)
+            letters, parameters = zip(*(source(step.arguments.get(p, p)) for p in threads.parameters), strict=True)
+            extent = affine.extent(traverse.replace(affine.index(step.task.extent), step.arguments))
+            blocks, size = formulas.spell(extent, cells), affine.greatest(threads.axis.extent)
             launches.append(Launch(step.name, blocks, size, "".join(letters), list(parameters)))
     return launches
 

@@ -1,0 +1,142 @@
+"""From fused groups of nests to a plan, on any target: memory, hazards, and one kernel for each distinct group."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from einkern import progress
+from einkern.compiler.arena import Lifetimes, Memory, lay_out, use
+from einkern.compiler.layouts import Storage
+from einkern.compiler.measures import known
+from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
+from einkern.ir import affine, build
+from einkern.ir.canonical import Canonical
+from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
+from einkern.ir.nodes import Array, Extent, Program, Slice, Tensor
+
+G = TypeVar("G")  # a target's group: what one kernel computes
+
+
+class Lowering(ABC, Generic[G]):
+    """`prepare` runs once, at load, and `steps` on each call."""
+
+    alignment: int  # of each tensor in the workspace
+    scratch_bytes: Extent = 0
+
+    def __init__(self, storage: Storage, prepare: list[G | ScanLoop[G]], steps: list[G | ScanLoop[G]]) -> None:
+        self.storage, self.prepare, self.steps = storage, prepare, steps
+        self.groups: list[G] = leaves_of(prepare + steps)
+        self.buffers: dict[Tensor, Buffer] = {}
+        self._kernels: dict[Any, tuple[Kernel, list[Any]]] = {}
+
+    @abstractmethod
+    def nests(self, group: G) -> Sequence[Nest]: ...
+
+    @abstractmethod
+    def in_memory(self, group: G) -> list[Tensor]:
+        """The tensors that it reads or writes, but for those that never leave a task."""
+
+    @abstractmethod
+    def elements(self, tensor: Tensor) -> Extent:
+        """How many to allocate."""
+
+    @abstractmethod
+    def overlaps(self, group: G, writer: int, output: Array) -> Iterator[tuple[Array, bool]]:
+        """The inputs that the group still needs when that nest writes, each with whether `output` may be that view."""
+
+    @abstractmethod
+    def canonical(self, group: G) -> Canonical:
+        """Of all that `write` looks at, the places of its tensors aside."""
+
+    @abstractmethod
+    def write(self, group: G) -> Kernel: ...
+
+    def plan(self, program: Program, arrays: int) -> Plan:
+        once, always = self._lifetimes(self.prepare), self._lifetimes(self.steps)
+        frozen = self._lay_out({tensor: (0, 0) for tensor in always if tensor in once})
+        early, late = (self._lay_out({t: x[t] for t in x if t not in frozen.places}) for x in (once, always))
+        self._name_buffers(len(program.inputs), frozen, Memory(early.places | late.places, 0))
+        count = progress.counter("lowering kernels", len(self.groups))
+        prepare, steps = self._lower(self.prepare, count), self._lower(self.steps, count)
+        memory = build.larger(early.size, late.size), self.scratch_bytes, known(frozen.size)
+        return Plan(arrays, program.symbols, steps, prepare, *memory, self._hazards())
+
+    def _lifetimes(self, items: list[G | ScanLoop[G]]) -> Lifetimes:
+        lifetimes: Lifetimes = {}
+
+        def temporaries(groups: Iterable[G]) -> list[Tensor]:
+            return [tensor for group in groups for tensor in self.in_memory(group) if not self.storage.array(tensor)]
+
+        def visit(items: list[G | ScanLoop[G]], time: int) -> int:
+            for item in items:
+                if isinstance(item, ScanLoop):
+                    # What was made before a loop and is used in it, or is filled step by step, lasts for all of it.
+                    groups = leaves_of(item.body)
+                    lasting = [tensor for tensor in temporaries(groups) if tensor in lifetimes]
+                    lasting += [nest.tensor for group in groups for nest in self.nests(group) if nest.role == "record"]
+                    use(lifetimes, lasting, time)
+                    time = visit(item.body, time)
+                    use(lifetimes, lasting, time)
+                else:
+                    use(lifetimes, temporaries([item]), time)
+                time += 1
+            return time
+
+        visit(items, 0)
+        return lifetimes
+
+    def _lay_out(self, lifetimes: Lifetimes) -> Memory:
+        return lay_out(lifetimes, self.elements, self.alignment)
+
+    def _name_buffers(self, inputs: int, frozen: Memory, workspace: Memory) -> None:
+        made = 0
+        for tensor in tensors_of(nest for group in self.groups for nest in self.nests(group)):
+            if array := self.storage.array(tensor):
+                name = f"in{array.slot}" if array is tensor else f"out{array.slot - inputs}"
+                start = array.start if isinstance(array, Slice) else 0
+                self.buffers[tensor] = Buffer(name, tensor.dtype, "argument", array.slot, start)
+            else:
+                name, made = f"t{made}", made + 1
+                space: Any = "frozen" if tensor in frozen.places else "workspace"
+                memory = frozen if tensor in frozen.places else workspace
+                place = memory.locate(tensor) if tensor in memory.places else (-1, 0)  # or it never leaves a task
+                self.buffers[tensor] = Buffer(name, tensor.dtype, space, *place)
+
+    def _lower(self, items: list[G | ScanLoop[G]], count: Callable[[], None]) -> tuple[Step, ...]:
+        steps: list[Step] = []
+        for item in items:
+            if isinstance(item, ScanLoop):
+                steps.append(Repeat(item.scan.step, affine.index(item.scan.length), self._lower(item.body, count)))
+            else:
+                steps.append(self._kernel(item))
+                count()
+        return tuple(steps)
+
+    def _kernel(self, group: G) -> Kernel:
+        """Only the first of equal groups is written. The others launch its code on their own buffers."""
+        digest, parameters = self.canonical(group)
+        buffers: dict[Any, Any] = self.buffers
+        given: list[Any] = [buffers.get(parameter, parameter) for parameter in parameters]
+        key = digest, tuple(map(given.index, given))  # two views of one array are one buffer
+        if key not in self._kernels:
+            self._kernels[key] = self.write(group), given
+            return self._kernels[key][0]
+        first, taken = self._kernels[key]
+        arguments = {old: new for old, new in zip(taken, given, strict=True) if old != new}
+        changes = [f"{new.name} for {old.name}" for old, new in arguments.items() if getattr(old, "place", -1) >= 0]
+        return first._replace(notes=f"as before, with {', '.join(changes) or 'the same tensors'}", arguments=arguments)
+
+    def _hazards(self) -> dict[tuple[int, int], bool]:
+        """As `Plan.hazards`. Results are written outside loops, so the order of the kernels is the order in time."""
+        hazards: dict[tuple[int, int], bool] = {}
+        read_later: set[int] = set()
+        for group in reversed(leaves_of(self.steps)):
+            for writer, nest in enumerate(self.nests(group)):
+                if output := self.storage.outputs.get(nest.tensor):
+                    hazards.update({(output.slot, slot): False for slot in read_later})
+                    for source, may_be_same in self.overlaps(group, writer, output):
+                        pair = output.slot, source.slot
+                        if not source.frozen:
+                            hazards[pair] = may_be_same and not isinstance(source, Slice) and hazards.get(pair, True)
+            read_later.update(t.slot for t in self.in_memory(group) if isinstance(t, Array) and not t.frozen)
+        return hazards

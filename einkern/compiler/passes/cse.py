@@ -1,0 +1,30 @@
+"""Common-subexpression elimination. Interning has merged equal expressions; this merges tensors with other axes.
+
+s[i, j] = sum(k) a[i, k] * b[k, j]                s[i, j] = sum(k) a[i, k] * b[k, j]
+t[m, n] = sum(r) a[m, r] * b[r, n]     becomes    u[i, j] = tanh(s[i, j]) + exp(s[i, j])
+u[i, j] = tanh(s[i, j]) + exp(t[i, j])
+"""
+
+from dataclasses import replace
+
+from einkern.ir import scans, traverse
+from einkern.ir.canonical import Canonical, canonical
+from einkern.ir.nodes import Node, Program, Scan, Scatter, Stage, Symbol, Tensor
+
+
+def merge_common_subexpressions(program: Program) -> Program:
+    first: dict[Canonical, Node] = {}
+
+    def rule(node: Node, _: Node) -> Node | None:
+        return first.setdefault(definition(node), node) if isinstance(node, Stage | Scatter | Scan) else None
+
+    return replace(program, results=traverse.rewrite(program.results, rule))
+
+
+def definition(node: Stage | Scatter | Scan) -> Canonical:
+    """Equal for two nodes that compute the same from the very same tensors and symbols."""
+    own: set[Node] = {node}
+    if isinstance(node, Scan):
+        variables = {node.step, *node.states}
+        own |= variables | {part for part, free in scans.loop_variables(node).items() if free & variables}
+    return canonical(node, lambda part: () if isinstance(part, Tensor | Symbol) and part not in own else None)
