@@ -149,13 +149,13 @@ class Inversion:
 
 def invert(load: Load, domain: Sequence[Axis]) -> Inversion | None:
     """None if the subscripts depend on data, or a gather would mostly visit points that read something else."""
-    indirect = [subscript for subscript in load.subscripts if not isinstance(subscript, Axis)]
-    if any(s.reads or not all(isinstance(axis.extent, int) for axis in s.axes) for s in indirect):
-        return None
-    dynamic = [s for s, extent in zip(load.subscripts, load.tensor.shape, strict=True) if not isinstance(extent, int)]
-    moving = traverse.subexpressions(*(s for s in dynamic if s.axes))
-    if any(isinstance(node, Symbol) for node in moving):  # nothing static would bound the new axes
-        return None
+    for subscript, extent in zip(load.subscripts, load.tensor.shape, strict=True):
+        is_dynamic = not all(isinstance(axis.extent, int) for axis in subscript.axes)
+        is_shift = is_dynamic and len(subscript.axes) == 1 and affine.coefficient(subscript, *subscript.axes)
+        if subscript.axes and not isinstance(extent, int):
+            is_dynamic |= any(isinstance(node, Symbol) for node in traverse.subexpressions(subscript))
+        if subscript.reads or (is_dynamic and not is_shift):  # nothing static would bound the new axes
+            return None
     inversion = Inversion(load, domain)
     visited = points([*inversion.fixed, *inversion.over])
     return inversion if visited <= _WASTE * max(points(domain), points(inversion.target)) else None

@@ -23,12 +23,13 @@ STREAM_START = 256  # bytes that could have been read in the time that it takes 
 
 # Threads. A schedule must not depend on their number, so it is made for a few, and takes more tasks if they are cheap.
 THREADS, IMBALANCE = 4, 0.5
+SHORT_CALLS, SHORTER = 0.15, 32  # the weight of a call whose dynamic extents are so many times below the typical ones
 FUSION_BIAS = 1.01  # a tie goes to fusing, which needs less memory
 
 # Instructions, against which a value is stored or computed again.
 STORING = 14  # to write a value and read it back
 EXTRA_STREAM = 5  # to read one more full-size tensor
-GATHERING = 10
+GATHERING, INDEX_DIVISION = 10, 8
 LONGEST_EPILOGUE = 16  # a tile repeats its epilogue for each accumulator
 
 # When a copy pays.

@@ -1,6 +1,6 @@
 """What the cost model decided, as data: it prints, and it can be handed back to the compiler with a change."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,10 +72,12 @@ class Decision(NamedTuple):
 class Schedule:
     """A decision for each distinct nest and kernel, by its digest. Compiling fills in those that it lacks."""
 
-    decisions: dict[bytes, Decision] = field(default_factory=dict)
+    decisions: dict[Hashable, Decision] = field(default_factory=dict)
     keeps_options: bool = False
 
-    def decide(self, digest: bytes, subject: Callable[[], str], options: Callable[[bool], Iterable[Choice]]) -> Choice:
+    def decide(
+        self, digest: Hashable, subject: Callable[[], str], options: Callable[[bool], Iterable[Choice]]
+    ) -> Choice:
         """`options(False)` gives the model's choice, and `options(True)` all that it chooses from."""
         if digest not in self.decisions:
             others = sorted(options(True), key=lambda option: option.cycles) if self.keeps_options else []
@@ -86,7 +88,7 @@ class Schedule:
         taken: Choice = self.decisions[digest].options[0]
         return taken
 
-    def taking(self, digest: bytes, rank: int) -> "Schedule":
+    def taking(self, digest: Hashable, rank: int) -> "Schedule":
         """A schedule that leaves all to the model, but for another option in this one decision."""
         subject, options = self.decisions[digest]
         return Schedule({digest: Decision(subject, (options[rank],))})

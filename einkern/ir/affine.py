@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Affine, Apply, Axis, Const, Expr, Extent, Symbol
@@ -11,7 +11,12 @@ _SAFE = 1 << 62  # identities of // and % hold only where nothing has overflowed
 
 
 def index(value: Extent) -> Expr:
-    return Const(INT64.wrap(value), INT64) if isinstance(value, int) else value
+    return _constant(value) if isinstance(value, int) else value
+
+
+@lru_cache(maxsize=4096)  # or else the common ones would be interned and dropped again all the time
+def _constant(value: int) -> Expr:
+    return Const(INT64.wrap(int(value)), INT64)
 
 
 def extent(value: Extent) -> Extent:
@@ -21,9 +26,9 @@ def extent(value: Extent) -> Extent:
 
 def terms(value: Extent) -> tuple[tuple[tuple[Expr, int], ...], int]:
     """Any integer as (terms with their coefficients, offset)."""
-    if isinstance(value, Affine):
+    if type(value) is Affine:
         return value.terms, value.offset
-    if isinstance(value, Const):
+    if type(value) is Const:
         return (), int(value.value)
     return ((), value) if isinstance(value, int) else (((value, 1),), 0)
 
@@ -213,6 +218,8 @@ def _take_multiples(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     """(whole, rest) such that `value == whole * divisor + rest`."""
     parts, offset = terms(value)
     whole = [(term, factor // divisor) for term, factor in parts if factor % divisor == 0]
+    if not whole and 0 <= offset < divisor:
+        return index(0), value
     rest = [(term, factor) for term, factor in parts if factor % divisor]
     return combine(whole, offset // divisor), combine(rest, offset % divisor)
 

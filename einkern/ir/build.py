@@ -89,6 +89,7 @@ def inside(subscripts: Sequence[Expr], shape: Sequence[Extent]) -> Expr:
         test
         for subscript, size in zip(subscripts, shape, strict=True)
         if not (isinstance(subscript, Axis) and subscript.settled and subscript.extent == size)
+        and not (type(size) is int and subscript.bounds[0] >= 0 and subscript.bounds[1] < size)
         for test in (apply("le", affine.index(0), subscript), apply("lt", subscript, affine.index(size)))
     )
 
@@ -196,7 +197,7 @@ def _fold_integer(op: str, args: tuple[Expr, ...]) -> Expr | None:
     dtype = args[0].dtype
     if op in _INTEGER_FOLDS and all(isinstance(arg, Const) for arg in args):
         return const(_INTEGER_FOLDS[op](*(arg.bounds[0] for arg in args)), dtype)
-    if op in (*COMPARISONS, "minimum", "maximum"):
+    if op in COMPARISONS or op in ("minimum", "maximum"):
         return _fold_order(op, *args)
     if dtype is BOOL:
         match _call(op, args):

@@ -7,8 +7,8 @@ The cache key, the merging of common subexpressions, and the reuse of tiles and 
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from einkern.ir import traverse
 from einkern.ir.dtypes import DType
@@ -21,7 +21,7 @@ _PLAIN = frozenset({int, float, bool, str, type(None), DType, External})
 class Canonical(NamedTuple):
     """What is worked out for one piece holds for all with its digest, with their `parameters` for its own."""
 
-    digest: bytes
+    digest: Hashable
     parameters: tuple[Node, ...]
 
 
@@ -35,7 +35,7 @@ def canonical(piece: Any, describe: Callable[[Node], tuple[Any, ...] | None] = l
     lines: list[Any] = []
 
     def children(node: Node) -> tuple[Node, ...]:
-        if node not in names and (description := describe(node)) is not None:
+        if node not in names and node not in descriptions and (description := describe(node)) is not None:
             descriptions[node] = description
         return () if node in names or node in descriptions else node.children
 
@@ -48,7 +48,9 @@ def canonical(piece: Any, describe: Callable[[Node], tuple[Any, ...] | None] = l
         if not isinstance(part, Node):
             return spell(_parts(part))
         if part not in names:
-            for node in traverse.postorder([part], children):  # leaves first, so that this hardly recurses
+            for node in (
+                traverse.postorder([part], children) if children(part) else [part]
+            ):  # leaves first, so this hardly recurses
                 if node not in names:
                     lines.append(spell(descriptions[node] if node in descriptions else _fields(node)))
                     names[node] = f"#{len(names)}"
@@ -58,17 +60,17 @@ def canonical(piece: Any, describe: Callable[[Node], tuple[Any, ...] | None] = l
     return Canonical(hashlib.sha256(repr(lines).encode()).digest(), tuple(descriptions))
 
 
-def joined(parts: Sequence[Canonical], details: object) -> Canonical:
-    """Of several pieces together, with `details`, which hold no nodes. It is much quicker than hashing them anew."""
+def joined(parts: Sequence[Canonical], details: Hashable) -> Canonical:
+    """Of several pieces together, far quicker than hashing them anew. `details` hold no nodes."""
     numbers: dict[Node, int] = {}
-    uses = [[numbers.setdefault(parameter, len(numbers)) for parameter in part.parameters] for part in parts]
-    text = repr(([part.digest for part in parts], uses, details))
-    return Canonical(hashlib.sha256(text.encode()).digest(), tuple(numbers))
+    uses = [(digest, *[numbers.setdefault(node, len(numbers)) for node in nodes]) for digest, nodes in parts]
+    return Canonical((*uses, details), tuple(numbers))
 
 
 def fingerprint(program: Program) -> bytes:
     """The same in every process for programs that compile alike. Passes break ties by the order of the axes."""
-    return canonical((program, in_order(n for n in traverse.nodes(*program.results) if isinstance(n, Axis)))).digest
+    axes = in_order(node for node in traverse.nodes(*program.results) if isinstance(node, Axis))
+    return cast(bytes, canonical((program, axes)).digest)
 
 
 def _fields(node: Any) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from einkern.ir import intervals
@@ -231,7 +232,7 @@ class Stage(Tensor):
     def __post_init__(self) -> None:
         self.dtype, self.children = self.body.dtype, (self.body,)
 
-    @property
+    @cached_property  # not at once, since a trace may learn an extent late
     def shape(self) -> tuple[Extent, ...]:  # type: ignore[override]
         return tuple([axis.extent for axis in self.axes])
 

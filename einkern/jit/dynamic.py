@@ -24,7 +24,7 @@ Declared = Sequence[tuple[str, tuple[int, ...]]]  # the name and the dynamic axe
 
 LONGEST = 1 << 29  # so that tests on indices fit 32-bit lanes; a longer axis compiles as a static one
 _TYPICAL_ELEMENTS = 1 << 20
-_LEAST_TYPICAL = 8
+_LEAST_TYPICAL, _TYPICAL_AMONG_SEVERAL = 8, 512
 _MOST_POINTS = 1 << 33  # in one stage, at typical sizes
 
 
@@ -148,12 +148,18 @@ def _at_typical_sizes(layouts: Layouts, ties: Ties, shrink: int = 1) -> Layouts:
 
 
 def _typical(layouts: Layouts, ties: Ties, owner: Place) -> int:
-    """A size to tune for, from the static extents alone, so that every process arrives at the same kernel."""
-    size = _TYPICAL_ELEMENTS
-    for at in {at for (at, _), tied in ties.items() if tied == owner}:
-        fixed = [extent for axis, extent in enumerate(layouts[at].shape) if (at, axis) not in ties]
-        room = _TYPICAL_ELEMENTS // math.prod(max(extent, 1) for extent in fixed)
-        size = min(size, 1 << room.bit_length() // (len(layouts[at].shape) - len(fixed)))
+    """A size to tune for, from the static extents alone, so that every process arrives at the same kernel.
+
+    Of an array's dynamic axes the first is taken for a batch, which is short, and the others share the rest.
+    """
+    size = _TYPICAL_ELEMENTS if len(set(ties.values())) == 1 else _TYPICAL_AMONG_SEVERAL
+    for at, axis in (place for place, tied in ties.items() if tied == owner):
+        shape = layouts[at].shape
+        axes = [n for n in range(len(shape)) if (at, n) in ties]
+        room = _TYPICAL_ELEMENTS // math.prod(max(extent, 1) for n, extent in enumerate(shape) if n not in axes)
+        if len({ties[at, n] for n in axes}) == len(axes) > 1:
+            room, axes = room // _LEAST_TYPICAL, axes[1:]
+        size = min(size, 1 << room.bit_length() // len(axes) if axis in axes else 1)
     return size
 
 

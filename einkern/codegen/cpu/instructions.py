@@ -153,7 +153,11 @@ def _divide(f: Function, node: Apply, dividend: Value, divisor: Value) -> Value:
 def _divide_by_constant(f: Function, node: Apply, dividend: Value, divisor: int) -> Value:
     if divisor.bit_count() == 1 and node.op == "mod":
         return f.binary("and", dividend, divisor - 1)
-    if node.args[0].bounds[0] >= 0:
+    low, high = node.args[0].bounds
+    if dividend.element == "i64" and dividend.lanes > 1 and low >= 0 and max(high, divisor) < 1 << 31:
+        # No vector unit has the high half of a 64-bit product, so LLVM would divide one lane at a time.
+        quotient = f.convert("zext", f.binary("udiv", f.convert("trunc", dividend, "i32"), divisor), "i64")
+    elif low >= 0:
         quotient = f.binary("udiv", dividend, divisor)
     elif divisor.bit_count() == 1:
         quotient = f.binary("ashr", dividend, divisor.bit_length() - 1)

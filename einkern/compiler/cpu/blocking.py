@@ -6,16 +6,16 @@ import itertools
 import math
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from einkern.compiler import costs
 from einkern.compiler.cpu.bounds import Interval, Region, is_partition, most_blocks, stays_within
 from einkern.compiler.cpu.groups import Group
 from einkern.compiler.explain import outline
 from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import ceil_div, elements, known, length, round_up, shape_of, volume
+from einkern.compiler.measures import ceil_div, known, round_up, volume
 from einkern.compiler.nests import Nest
 from einkern.compiler.schedule import Blocking, Schedule
 from einkern.ir import affine
@@ -29,27 +29,34 @@ _NEGLIGIBLE = 0.05  # of a kernel's work
 class Blocker:
     """Searches once for each distinct group. Every tensor's layout is settled."""
 
-    def __init__(self, storage: Storage, target: Target) -> None:
+    def __init__(self, storage: Storage, target: Target, nests: Sequence[Nest]) -> None:
         self.storage, self.target = storage, target
+        # A kernel costs its share of a typical call, and of each short one. `nests` give the whole call's cycles.
+        totals = {size: sum(_cycles(nest, size) for nest in nests) for size in (known, *_SHORT_CALLS)}
+        self.weights = {
+            size: costs.SHORT_CALLS * totals[known] / (total + costs.LAUNCH)
+            for size, total in totals.items()
+            if total < totals[known]
+        }
         self._hashed = cache(lambda piece: canonical(piece, storage.describe))
-        self._best: dict[bytes, tuple[tuple[int, ...], float]] = {}
+        self._best: dict[object, tuple[tuple[int, ...], float]] = {}
 
     def canonical(self, group: Group) -> Canonical:
         members, scan = group.members, group.scan
         parts = [*(self._hashed(m.nest) for m in members), self._hashed(scan and (scan.step, scan.length))]
-        return joined(parts, [group.blocks, *((m.stored, *map(m.bounds.get, m.nest.axes)) for m in members)])
+        return joined(parts, (group.blocks, *[(m.stored, *map(m.bounds.get, m.nest.axes)) for m in members]))
 
     def best(self, group: Group) -> Group:
         """With its blocks, and its cycles, which are infinite if it cannot run as one kernel."""
         if (digest := self.canonical(group).digest) not in self._best:
-            model = _Costs(group, self.storage, self.target)
+            model = _Costs(group, self)
             cycles, blocks = min(model.search(), default=(math.inf, ()), key=lambda pair: pair[0])
             self._best[digest] = model.bounded(blocks) if cycles < math.inf else blocks, cycles
         return Group(group.members, *self._best[digest], group.scan)
 
     def scheduled(self, group: Group, schedule: Schedule) -> Group:
         def options(every: bool) -> list[Blocking]:
-            found = _Costs(group, self.storage, self.target).search() if every else [(group.cycles, group.blocks)]
+            found = _Costs(group, self).search() if every else [(group.cycles, group.blocks)]
             return [
                 replace(group, blocks=blocks, cycles=cycles).blocking for cycles, blocks in found if cycles < math.inf
             ]
@@ -83,10 +90,11 @@ class _Traffic:
 
 
 class _Costs:
-    def __init__(self, group: Group, storage: Storage, target: Target) -> None:
-        self.group, self.storage, self.target = group, storage, target
+    def __init__(self, group: Group, blocker: Blocker, size: Callable[[Extent], int] = known) -> None:
+        self.group, self.storage, self.target, self.size = group, blocker.storage, blocker.target, size
+        self.short = [(w, _Costs(group, blocker, short)) for short, w in blocker.weights.items() if size is known]
         self.roots = [axis.extent for axis in group.root.axes]
-        self.extents = [length(axis) for axis in group.root.axes]
+        self.extents = [size(axis.extent) for axis in group.root.axes]
         self.bounds: dict[Interval, int] = {}  # numbered, since most recur and each is measured for every choice
         members = group.members
         own = {member.nest.tensor: member for member in members}
@@ -94,35 +102,39 @@ class _Costs:
         self.scratch = [self._traffic(t, m.written, 1 + read.count(t)) for t, m in own.items() if not m.stored]
         self.shared = [self._traffic(t, m.written, 2) for t, m in own.items() if m.stored]
         self.shared += [self._traffic(t, region, 1) for t, region in group.reads.items() if t not in own]
-        self.steps = known(group.scan.length) if group.scan else 1
+        self.steps = size(group.scan.length) if group.scan else 1
         states = [t for t in own if group.scan and isinstance(t, State) and t in group.reads]
         self.carried = [(group.reads[state], own[state].written) for state in states]
-        self.work = [(m.nest.cycles, [(self._number(m.bounds[a]), length(a)) for a in m.nest.axes]) for m in members]
+        self.work = [
+            (_cycles(m.nest, size), [(self._number(m.bounds[a]), size(a.extent)) for a in m.nest.axes]) for m in members
+        ]
         self.rereads = [
             (
                 self._traffic(load.tensor, region, 1),
-                [(self._number(member.bounds[a]), length(a), member.nest.tile.size(a)) for a in axes],
+                [(self._number(member.bounds[a]), size(a.extent), member.nest.tile.size(a)) for a in axes],
             )
             for member in members
             for load, region in member.reads
             if (axes := _axes_that_repeat(load, member.nest))
         ]
         self.partitioned = [member for member in members[:-1] if member.stored]
-        self.per_byte = _price_of_bytes(target.l1_bytes, target.l2_bytes)
+        self.per_byte = _price_of_bytes(self.target.l1_bytes, self.target.l2_bytes)
 
     def _number(self, interval: Interval) -> int:
         return self.bounds.setdefault(interval, len(self.bounds))
 
     def _traffic(self, tensor: Tensor, region: Region, passes: int) -> _Traffic:
-        shape, layout = shape_of(tensor), self.storage.layout(tensor)
+        shape, layout = tuple(map(self.size, tensor.shape)), self.storage.layout(tensor)
         order = layout.order[-1:] + layout.order[:-1] if layout.panel else layout.order
         # A gather, or a read at a scan's step, may land anywhere but touches no more than it loads.
-        loaded = sum(volume(load.axes) for m in self.group.members for load, _ in m.reads if load.tensor is tensor)
-        written = sum(volume(m.nest.axes) for m in self.group.members if m.nest.tensor is tensor)
+        loaded = sum(
+            _volume(load.axes, self.size) for m in self.group.members for load, _ in m.reads if load.tensor is tensor
+        )
+        written = sum(_volume(m.nest.axes, self.size) for m in self.group.members if m.nest.tensor is tensor)
         spanned = math.prod(min(interval.size(self.extents), n) for interval, n in zip(region, shape, strict=True))
         itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
         dims = [(self._number(region[dim]), shape[dim]) for dim in reversed(order)]
-        return _Traffic(dims, itemsize, share, share * itemsize * elements(tensor), passes)
+        return _Traffic(dims, itemsize, share, share * itemsize * math.prod(shape), passes)
 
     def search(self) -> Iterator[tuple[float, tuple[int, ...]]]:
         """Halves the blocks along one axis after another, always the cheapest way, until that clearly loses."""
@@ -172,12 +184,15 @@ class _Costs:
         return granules
 
     def cycles(self, blocks: tuple[int, ...]) -> float:
-        members, target, per_byte = self.group.members, self.target, self.per_byte
         most = most_blocks(self.roots, blocks) if self.carried or self.partitioned else []
         if not all(is_partition(m.written, m.nest.tensor.shape, self.roots, blocks, most) for m in self.partitioned):
             return math.inf
         if not all(stays_within(read, written, most) for read, written in self.carried):
             return math.inf  # a task would need another's part of the state
+        return self._running(blocks) + sum([weight * short._running(blocks) for weight, short in self.short])
+
+    def _running(self, blocks: tuple[int, ...]) -> float:
+        members, target, per_byte = self.group.members, self.target, self.per_byte
         blocks = tuple(map(min, blocks, self.extents))
         counts = list(map(ceil_div, self.extents, blocks))
         average = list(map(operator.truediv, self.extents, counts))
@@ -207,9 +222,23 @@ class _Costs:
         if tasks == 1:
             return each
         largest = math.prod([block / mean for block, mean in zip(blocks, average, strict=True)])
-        return costs.LAUNCH + each * (
-            tasks / costs.THREADS + costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
-        )
+        waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
+        return costs.LAUNCH + each * (tasks / costs.THREADS + waiting)
+
+
+def _shortened(least: int, extent: Extent) -> int:
+    return extent if isinstance(extent, int) else min(max(known(extent) // costs.SHORTER, least), known(extent))
+
+
+_SHORT_CALLS = partial(_shortened, 1), partial(_shortened, 8)  # one short sequence, and a batch of them
+
+
+def _volume(axes: Iterable[Axis], size: Callable[[Extent], int]) -> int:
+    return math.prod([size(axis.extent) for axis in axes])
+
+
+def _cycles(nest: Nest, size: Callable[[Extent], int]) -> float:
+    return nest.cycles * (_volume(nest.axes + nest.over, size) / volume(nest.axes + nest.over))
 
 
 def _axes_that_repeat(load: Load, nest: Nest) -> list[Axis]:

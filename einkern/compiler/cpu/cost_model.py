@@ -83,7 +83,7 @@ class CostModel:
                 self._access(work, node.axes, self.storage.offset(node.tensor, node.subscripts), node.dtype.size)
                 work.compute[node.axes] += costs.GUARD * node.guarded
             elif isinstance(node, Apply):
-                work.compute[node.axes] += costs.INSTRUCTION * instructions(node)
+                work.compute[node.axes] += costs.INSTRUCTION * (instructions(node) or _nested_division(node))
         return work
 
     def add_store(self, work: Work) -> None:
@@ -155,6 +155,12 @@ class CostModel:
             work.crossed.append((axes, max(along, key=length), cost))
         else:
             work.compute[axes] += cost
+
+
+def _nested_division(node: Apply) -> int:
+    """Most divisions of indices cancel within a tile. That of another's result, as after many reshapes, does not."""
+    terms = affine.terms(node.args[0])[0] if affine.as_division(node) else ()
+    return costs.INDEX_DIVISION * (sum(affine.as_division(term) is not None for term, _ in terms) > 1)
 
 
 def _period(offset: Expr, vector: Axis, lanes: int) -> int:

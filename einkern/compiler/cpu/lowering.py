@@ -20,7 +20,7 @@ from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
 from einkern.compiler.explain import flops
 from einkern.compiler.lowering import Lowering
 from einkern.compiler.measures import known
-from einkern.compiler.nests import Nest, ScanLoop, tensors_of
+from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
 from einkern.compiler.schedule import Schedule
 from einkern.ir import affine, build
 from einkern.ir.canonical import Canonical
@@ -36,7 +36,9 @@ class CpuLowering(Lowering[Group]):
         progress.report("choosing tiles")
         nests = Planner(program, target, schedule).run()
         progress.report("fusing")
-        self.target, self._blocker = target, Blocker(nests.storage, target)
+        # Several dynamic extents leave the typical size a mere guess, so much shorter calls are then priced too.
+        is_vague = sum(symbol.bounds[0] == 0 for symbol in program.symbols) > 1
+        self.target, self._blocker = target, Blocker(nests.storage, target, leaves_of(nests.steps) * is_vague)
 
         def scheduled(item: Item) -> Item:
             if isinstance(item, ScanLoop):

@@ -96,7 +96,11 @@ class Microkernel:
             match value:
                 case Apply("where", (test, one, other)) if not nest.reduction and vectors.is_uniform(test):
                     return When(test, store(one)), When(build.apply("not", test), store(other))
-            results = evaluate_in_phases(value, vectors, tile.period) if tile.period else vectors.evaluate(value)
+            results = (
+                evaluate_in_phases(value, vectors, tile.period)
+                if tile.period and not active
+                else vectors.evaluate(value)
+            )
             writes = vectors.writes(nest.tensor, subscripts, guard, results)
             ahead = ahead_of([write.value for write in writes], writes, self.distances)
             last = Store(tuple(writes), self.streaming and all(map(can_stream, writes)))

@@ -13,7 +13,7 @@ _TESTS = ("lt", "le", "minimum", "maximum", "abs", "mod")
 
 def in_the_middle(root: Expr, axis: Axis, period: int = 1, phase: int = 0) -> Expr:
     """`root` as it simplifies at every `period`th value of `axis`, far from its ends. Only good for costing."""
-    if not is_static(axis) or axis not in root.axes:
+    if axis not in root.axes:
         return root
     steps = length(axis) // period
     middle = Axis(axis.name, steps - steps // 3 * 2)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from einkern.compiler.cpu import shuffles
 from einkern.compiler.cpu.vectorise import Vectoriser
-from einkern.compiler.measures import ceil_div, is_static, length
+from einkern.compiler.measures import ceil_div, length
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, traverse
 from einkern.ir.nodes import Apply, Axis, Expr
@@ -23,12 +23,16 @@ def find_periods(nest: Nest) -> dict[Axis, int]:
     """After how many steps each axis repeats its pattern. A short one that selects a branch is all one period."""
     periods: dict[Axis, int] = {}
     for node in () if nest.reduction or nest.colliding is not None else traverse.subexpressions(nest.value):
-        if node.reads or len(node.axes) != 1 or not is_static(*node.axes):
+        if node.reads or len(node.axes) != 1:
             continue
         (axis,) = node.axes
         if (division := affine.as_division(node)) and (step := affine.coefficient(division[1], axis)):
             periods[axis] = math.lcm(periods.get(axis, 1), division[2] // math.gcd(division[2], step))
-        elif isinstance(node, Apply) and node.op in ("lt", "le", "eq", "ne") and length(axis) <= _LONGEST_PERIOD:
+        elif (
+            isinstance(node, Apply)
+            and node.op in ("lt", "le", "eq", "ne")
+            and affine.greatest(axis.extent) <= _LONGEST_PERIOD
+        ):
             periods[axis] = length(axis)
     periods = {axis: min(period, length(axis)) for axis, period in periods.items()}
     periods = {axis: period for axis, period in periods.items() if 1 < period <= _LONGEST_PERIOD}

@@ -14,7 +14,7 @@ from einkern.compiler.cpu.polyphase import find_periods, phases_of
 from einkern.compiler.cpu.repacking import copying_cycles, is_better_copied, is_prepared, jumps
 from einkern.compiler.cpu.sliding_windows import windows_of
 from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import ceil_div, elements, is_static, length, round_up, volume
+from einkern.compiler.measures import ceil_div, elements, length, round_up, volume
 from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.packing import Operand, span
 from einkern.ir import affine, traverse
@@ -23,7 +23,7 @@ from einkern.ir.target import Target
 
 _LONG_COLUMN = 32
 _NARROW = 8  # elements in a strip of columns so narrow that going down it takes twice as long
-_PLAIN_STEP = 256  # the most instructions, once a tile is unrolled
+_PLAIN_STEP, _TRANSPOSING_STEP = 256, 768  # the most instructions, once a tile is unrolled
 
 
 class Choice(NamedTuple):
@@ -52,7 +52,7 @@ def searches_for(
     model = {vector: CostModel(nest, storage, target, vector, fixed) for vector in vectors}
     searches = [TileSearch(model[vector], operands) for vector in vectors]
     if not fixed and (periods := find_periods(nest)):
-        longest = [axis for axis in axes if is_static(axis) and length(axis) > periods.get(axis, 1)][:2]
+        longest = [axis for axis in axes if length(axis) > periods.get(axis, 1)][:2]
         searches += [_PolyphaseSearch(model[vector], operands, periods) for vector in longest]
     return searches
 
@@ -172,11 +172,12 @@ class TileSearch:
         return list(dict.fromkeys(min(round_up(count * self.lanes, unit), whole) for count in counts))
 
     def _plain_tiles(self, vector: Axis) -> Iterator[dict[Axis, int]]:
-        each = sum(self.finish.compute.values()) / costs.INSTRUCTION + 4 * len(self.finish.crossed) * self.lanes
+        arithmetic = sum(self.finish.compute.values()) / costs.INSTRUCTION
+        each = arithmetic + 4 * len(self.finish.crossed) * self.lanes
         most = 4 if 4 * each <= _PLAIN_STEP else 2 if 2 * each <= _PLAIN_STEP else 1
         yield from ({vector: width} for width in self._widths(vector, [most]))
         for _, along, _ in self.finish.crossed:
-            if along not in self.nest.serial:
+            if along not in self.nest.serial and arithmetic * min(length(along), self.lanes) <= _TRANSPOSING_STEP:
                 yield from ({vector: w, along: min(length(along), self.lanes)} for w in self._widths(vector, [1]))
 
     def _part(self, root: Expr, operands: Sequence[Operand], axes: tuple[Axis, ...]) -> Work:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from einkern.compiler.measures import instructions, is_static, volume
+from einkern.compiler.measures import instructions, volume
 from einkern.compiler.packing import find_operands
 from einkern.compiler.scopes import Scopes
 from einkern.ir import affine, build, traverse
@@ -69,7 +69,7 @@ def _families(program: Program) -> list[list[_Sibling]]:
         if not isinstance(node, Stage) or not node.over:
             continue
         depth[node] += 1
-        if is_static(*node.axes, *node.over) and scopes.of(node) is None and (core := _core(node)):
+        if scopes.of(node) is None and (core := _core(node)):
             axes = [part for part in traverse.subexpressions(core) if isinstance(part, Axis)]
             standard: dict[Axis, Expr] = {
                 a: names.setdefault((n, a.extent), Axis("", a.extent)) for n, a in enumerate(axes)

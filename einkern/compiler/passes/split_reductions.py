@@ -113,7 +113,8 @@ def split_scatter(scatter: Scatter) -> Tensor | None:
     cut = max(free, key=length)
     points = volume(scatter.over)
     count = min(length(cut), points // max(8 * elements(scatter), 256))
-    if count < 2:
+    # Chunks of a dynamic axis are mostly padding when it is short, so they must be needed to share out the work.
+    if count < 2 or (not is_static(cut) and points // volume(free) >= costs.ENOUGH_OUTPUTS):
         return None
     size = _near_divisor(length(cut), length(cut) // count)
     which, step = Axis(f"{cut.name}0", affine.pieces(cut.extent, size)), Axis(f"{cut.name}1", size)
