@@ -7,37 +7,30 @@ import typing as _typing
 if _sys.platform == "win32" or not hasattr(_os, "register_at_fork"):
     raise ImportError("einkern runs on Linux and macOS; on Windows, use it in WSL 2")
 
-from einkern import plugins as _plugins
-from einkern.errors import BoundsError as BoundsError
-from einkern.errors import DeviceError as DeviceError
-from einkern.errors import DivisionError as DivisionError
-from einkern.errors import EinkernError as EinkernError
-from einkern.errors import InternalError as InternalError
-from einkern.errors import NotBuiltError as NotBuiltError
-from einkern.errors import ShapeError as ShapeError
-from einkern.errors import TraceError as TraceError
+from einkern import plugins as _plugins  # noqa: F401
+from einkern.errors import (
+    BoundsError as BoundsError,
+    DeviceError as DeviceError,
+    DivisionError as DivisionError,
+    EinkernError as EinkernError,
+    InternalError as InternalError,
+    NotBuiltError as NotBuiltError,
+    ShapeError as ShapeError,
+    TraceError as TraceError,
+)
 from einkern.jit.arguments import spec as spec
 from einkern.jit.compiled import Compiled as Compiled
-from einkern.jit.op import Op as Op
-from einkern.jit.op import op as op
+from einkern.jit.op import Op as Op, op as op
 from einkern.jit.sources import cache_info as cache_info
 from einkern.language import *  # noqa: F403
 from einkern.language import habits as _habits
-from einkern.runtime.threads import get_num_threads as get_num_threads
-from einkern.runtime.threads import set_num_threads as set_num_threads
-from einkern.transforms import grad as grad
-from einkern.transforms import value_and_grad as value_and_grad
-from einkern.transforms import vjp as vjp
-from einkern.transforms import vmap as vmap
+from einkern.runtime.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
+from einkern.transforms import grad as grad, value_and_grad as value_and_grad, vjp as vjp, vmap as vmap
 
 __version__ = "0.2.0"
 
-_plugins.install()
-
 if _typing.TYPE_CHECKING:
-    from einkern import aot as aot
-    from einkern import nn as nn
-    from einkern import testing as testing
+    from einkern import aot as aot, nn as nn, testing as testing
     from einkern.interop.cuda.transfers import to_device as to_device
     from einkern.interop.scalar import scalar as scalar
     from einkern.jit.bench import bench as bench

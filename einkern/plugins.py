@@ -55,7 +55,6 @@ def record(job: Job) -> None:
         note(job.variant, folder)
 
 
-def install() -> None:
-    hooks.adapter_for, hooks.gpu_adapter = adapter_for, gpu_adapter
-    hooks.capture, hooks.numba_type, hooks.refuse, hooks.record = capture, numba_type, refuse, record
-    define_with_torch()
+hooks.adapter_for, hooks.gpu_adapter, hooks.capture = adapter_for, gpu_adapter, capture
+hooks.numba_type, hooks.refuse, hooks.record = numba_type, refuse, record
+define_with_torch()

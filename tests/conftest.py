@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 from fuzz.machines import verify_passes
+from verifier import verify
 
 import einkern as ek
-from einkern.ir.verifier import verify
 from einkern.language import tracing
 
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("benchmarks", "examples")]

@@ -12,20 +12,7 @@ from typing import Any, TypeAlias
 from einkern.autodiff.calls import Call, Output
 from einkern.autodiff.extremes import position
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import (
-    Axis,
-    Expr,
-    Extent,
-    Load,
-    LoopCounter,
-    Node,
-    Scan,
-    Scanned,
-    Scatter,
-    Stage,
-    State,
-    Tensor,
-)
+from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Node, Scan, Scanned, Scatter, Stage, State, Tensor
 
 _Gradients: TypeAlias = Callable[
     [Sequence[Tensor], Sequence[Tensor | None], Sequence[Tensor], tuple[Axis, ...]], list[Tensor | None]

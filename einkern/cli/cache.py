@@ -11,8 +11,7 @@ import click
 
 from einkern.cli.output import counted, examples, json_option, print_json, print_table, size
 from einkern.errors import EinkernError
-from einkern.runtime import cache as store
-from einkern.runtime import eviction, prebuilt
+from einkern.runtime import cache as store, eviction, prebuilt
 from einkern.runtime.eviction import File
 
 _DAY_SECONDS = 24 * 60 * 60

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from einkern import progress
 from einkern.compiler.arena import Lifetimes, Memory, lay_out, use
 from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import known
+from einkern.compiler.measures import known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
 from einkern.ir import affine, build
 from einkern.ir.canonical import Canonical
@@ -26,15 +27,12 @@ class Lowering(ABC, Generic[G]):
     def __init__(self, storage: Storage, prepare: list[G | ScanLoop[G]], steps: list[G | ScanLoop[G]]) -> None:
         self.storage, self.prepare, self.steps = storage, prepare, steps
         self.groups: list[G] = leaves_of(prepare + steps)
+        self.private: set[Tensor] = set()  # those that never leave a task's scratch memory or registers
         self.buffers: dict[Tensor, Buffer] = {}
         self._kernels: dict[Any, tuple[Kernel, list[Any]]] = {}
 
     @abstractmethod
     def nests(self, group: G) -> Sequence[Nest]: ...
-
-    @abstractmethod
-    def in_memory(self, group: G) -> list[Tensor]:
-        """The tensors that it reads or writes, but for those that never leave a task."""
 
     @abstractmethod
     def elements(self, tensor: Tensor) -> Extent:
@@ -49,12 +47,16 @@ class Lowering(ABC, Generic[G]):
         """Of all that `write` looks at, the places of its tensors aside."""
 
     @abstractmethod
-    def write(self, group: G) -> Kernel: ...
+    def write(self, group: G, names: dict[Tensor, str]) -> Kernel: ...
+
+    def in_memory(self, group: G) -> list[Tensor]:
+        return [tensor for tensor in tensors_of(self.nests(group)) if tensor not in self.private]
 
     def plan(self, program: Program, arrays: int) -> Plan:
         once, always = self._lifetimes(self.prepare), self._lifetimes(self.steps)
-        frozen = self._lay_out({tensor: (0, 0) for tensor in always if tensor in once})
-        early, late = (self._lay_out({t: x[t] for t in x if t not in frozen.places}) for x in (once, always))
+        place = partial(lay_out, elements=self.elements, alignment=self.alignment)
+        frozen = place({tensor: (0, 0) for tensor in always if tensor in once})
+        early, late = (place({t: x[t] for t in x if t not in frozen.places}) for x in (once, always))
         self._name_buffers(len(program.inputs), frozen, Memory(early.places | late.places, 0))
         count = progress.counter("lowering kernels", len(self.groups))
         prepare, steps = self._lower(self.prepare, count), self._lower(self.steps, count)
@@ -84,9 +86,6 @@ class Lowering(ABC, Generic[G]):
 
         visit(items, 0)
         return lifetimes
-
-    def _lay_out(self, lifetimes: Lifetimes) -> Memory:
-        return lay_out(lifetimes, self.elements, self.alignment)
 
     def _name_buffers(self, inputs: int, frozen: Memory, workspace: Memory) -> None:
         made = 0
@@ -119,7 +118,9 @@ class Lowering(ABC, Generic[G]):
         given: list[Any] = [buffers.get(parameter, parameter) for parameter in parameters]
         key = digest, tuple(map(given.index, given))  # two views of one array are one buffer
         if key not in self._kernels:
-            self._kernels[key] = self.write(group), given
+            names = {tensor: buffers[tensor].name for tensor in tensors_of(self.nests(group))}
+            traffic = sum(map(size_in_bytes, self.in_memory(group)))
+            self._kernels[key] = self.write(group, names)._replace(traffic=traffic), given
             return self._kernels[key][0]
         first, taken = self._kernels[key]
         arguments = {old: new for old, new in zip(taken, given, strict=True) if old != new}

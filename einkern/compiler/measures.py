@@ -15,10 +15,7 @@ from einkern.ir.operators import OPERATORS, External
 # How many terms a float32 accumulator takes before it is added to another and starts again. Where operands are
 # reused, every register holds an accumulator and the others live in memory, so that happens less often.
 LONGEST_SUM, LONGEST_CONTRACTION = 64, 256
-
-
-def known(extent: Extent) -> int:
-    return extent if isinstance(extent, int) else formulas.typical(extent)
+known = formulas.typical
 
 
 def is_static(*axes: Axis) -> bool:
@@ -26,8 +23,7 @@ def is_static(*axes: Axis) -> bool:
 
 
 def length(axis: Axis) -> int:
-    extent = axis.extent
-    return extent if isinstance(extent, int) else formulas.typical(extent)
+    return known(axis.extent)
 
 
 def volume(axes: Iterable[Axis]) -> int:
@@ -112,6 +108,14 @@ def reads_each_once(load: Load, axes: Sequence[Axis]) -> bool:
     pairs = zip(load.subscripts, load.tensor.shape, strict=True)
     is_whole = all(isinstance(subscript, Axis) and subscript.extent == size for subscript, size in pairs)
     return is_whole and len(load.subscripts) == len(axes) and set(load.subscripts) == set(axes)
+
+
+def copied_by(tensor: Tensor) -> Load | None:
+    """The load that is all of a stage's body, if the stage only puts the elements of another tensor in a new order."""
+    match tensor:
+        case Stage(axes, (), None, Load() as load) if reads_each_once(load, axes):
+            return load
+    return None
 
 
 def nominal_stride(load: Load, axis: Axis) -> int:

@@ -9,9 +9,9 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from einkern.compiler.measures import instructions, is_total, length, volume
-from einkern.compiler.passes.inlining import guard_loads
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Affine, Axis, Const, Expr, Extent, Stage, in_order
+from einkern.ir.traverse import guard_loads
 
 Form = tuple[tuple[Axis, int], ...]  # a sum of axes with coefficients, in order of creation
 

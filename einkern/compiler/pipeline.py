@@ -5,18 +5,12 @@ from collections.abc import Callable, Sequence
 
 from einkern import progress, switches
 from einkern.compiler.cpu.lowering import CpuLowering
+from einkern.compiler.passes import Pass, reductions
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.cse import merge_common_subexpressions
 from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.materialise import materialise_shared_values
-from einkern.compiler.passes.reductions import (
-    drop_trivial_reductions,
-    gather_sparse_scatters,
-    merge_nested_reductions,
-    regroup_products,
-    unroll_short_reductions,
-)
 from einkern.compiler.passes.scans import separate_scans
 from einkern.compiler.passes.scatters import widen_long_scatters
 from einkern.compiler.passes.slices import slice_arrays
@@ -29,21 +23,19 @@ from einkern.ir.nodes import Program
 from einkern.ir.printer import show_plan, show_program
 from einkern.ir.target import Target
 
-Pass = Callable[[Program], Program]
-
 FIRST_PASSES: list[Pass] = [
     merge_common_subexpressions,
     separate_scans,
-    drop_trivial_reductions,
+    reductions.drop_trivial_reductions,
     materialise_shared_values,
-    gather_sparse_scatters,
+    reductions.gather_sparse_scatters,
     widen_long_scatters,
     inline_stages,
-    merge_nested_reductions,
-    regroup_products,
+    reductions.merge_nested_reductions,
+    reductions.regroup_products,
 ]
 CPU_PASSES: list[Pass] = [
-    unroll_short_reductions,
+    reductions.unroll_short_reductions,
     inline_stages,
     normalise_axes,
     merge_sibling_reductions,

@@ -2,7 +2,8 @@
 and what depends only on frozen arrays is set aside to run once. A target's schedule extends this."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Self
 
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import elements, is_static, readers, reads_each_once, volume
@@ -10,13 +11,6 @@ from einkern.compiler.nests import Nest, Reduction, ScanLoop
 from einkern.compiler.scopes import Scopes
 from einkern.ir import build, traverse
 from einkern.ir.nodes import Expr, Load, Program, Scan, Scanned, Scatter, Stage, Symbol, Tensor
-
-
-@dataclass(frozen=True)
-class Nests:
-    storage: Storage
-    prepare: list[Nest | ScanLoop[Nest]]
-    steps: list[Nest | ScanLoop[Nest]]
 
 
 class Sequencer:
@@ -27,8 +21,9 @@ class Sequencer:
         self.scopes = Scopes(self.order)
         self.prepare: list[Nest | ScanLoop[Nest]] = []
         self.bodies: dict[Scan | None, list[Nest | ScanLoop[Nest]]] = defaultdict(list)
+        self.steps = self.bodies[None]
 
-    def run(self) -> Nests:
+    def run(self) -> Self:
         stages = [node for node in self.order if isinstance(node, Stage) and elements(node)]
         for stage in stages:
             if stage not in self.storage.outputs and self.is_constant(stage):
@@ -43,7 +38,7 @@ class Sequencer:
                 self._add_scatter(node)
             elif isinstance(node, Scan):
                 self._add_scan(node)
-        return Nests(self.storage, self.prepare, self.bodies[None])
+        return self
 
     def add(self, nest: Nest, scope: Scan | None) -> None:
         (self.prepare if self.storage.is_frozen(nest.tensor) else self.bodies[scope]).append(nest)

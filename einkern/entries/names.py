@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from einkern.jit.op import Op
+from einkern.jit.pickling import named
 
 SCRIPTS = ("__main__", "__mp_main__")
 
@@ -47,9 +48,7 @@ def name_of(thing: Any) -> str | None:
     path = path or getattr(thing, "__qualname__", "")
     packages = list(itertools.accumulate(home.split("."), "{}.{}".format))
     for package in packages:
-        owner: Any = sys.modules.get(package)
-        found = functools.reduce(lambda outer, part: getattr(outer, part, None), path.split("."), owner)
-        if found is thing and package not in SCRIPTS:
+        if named(package, path) is thing and package not in SCRIPTS:
             return f"{package}:{path}"
     for name in (*packages, *sorted(sys.modules)):
         for key, value in list(getattr(sys.modules.get(name), "__dict__", {}).items()):

@@ -9,21 +9,20 @@ new results. Where the launcher is null, as for an overlap that needs a copy, th
 
 import ctypes
 import itertools
-from collections.abc import Iterator, Sequence
-from types import BuiltinFunctionType, SimpleNamespace
+from collections.abc import Sequence
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from einkern.errors import TraceError
 from einkern.ir.dtypes import DType
 from einkern.jit.arguments import layout_of
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.launcher import Writer
-from einkern.jit.layout import Layout, NumpyArray, dense_strides
+from einkern.jit.layout import Layout
 from einkern.jit.variant import Variant
 from einkern.language.tree import flatten, unflatten
 from einkern.runtime.executable import record_address
+from einkern.runtime.native import view_at
 
 ENTRY_HEAD = 3
 MOST_CHECKS = 16
@@ -34,6 +33,9 @@ class Slot:
     def __init__(self, dtype: DType, rank: int, weak: bool = False) -> None:
         self.dtype, self.rank, self.weak = dtype, rank, weak
 
+    def dense(self, shape: tuple[int, ...]) -> Layout:
+        return Layout.dense(self.dtype, shape)._replace(weak=self.weak)
+
     def admits(self, layout: Layout) -> bool:
         return (self.dtype, self.rank, self.weak) == (layout.dtype, len(layout.shape), layout.weak)
 
@@ -43,11 +45,8 @@ class _View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def at(self, address: int) -> NumpyArray:
-        interface = {"version": 3, "data": (address, False), "typestr": self.slot.dtype.numpy.str}
-        return np.asarray(
-            SimpleNamespace(__array_interface__=interface | {"shape": self.shape, "strides": self.strides})
-        )
+    def at(self, address: int) -> Any:
+        return view_at(address, self.slot.dtype.size, self.shape, self.strides).view(self.slot.dtype.numpy)
 
 
 class _Entry(NamedTuple):
@@ -92,8 +91,7 @@ class CallSite:
         problems = []
         for size in _TRIAL_SIZES:
             try:
-                layouts = tuple(Layout.dense(s.dtype, (size,) * s.rank)._replace(weak=s.weak) for s in self._inputs)
-                return self._flat.variant(layouts)
+                return self._flat.variant(tuple(slot.dense((size,) * slot.rank) for slot in self._inputs))
             except Exception as problem:  # the body may object to these sizes in any way
                 problems.append(problem)
         raise TraceError(
@@ -106,13 +104,14 @@ class CallSite:
         words, views, is_aligned = iter(key), [], True
         for slot in self.slots:
             is_aligned &= not next(words)
-            views.append(_View(slot, _take(words, slot.rank), _take(words, slot.rank)))
+            views.append(_View(slot, *(tuple(itertools.islice(words, slot.rank)) for _ in range(2))))
         is_aligned &= all(step % view.slot.dtype.size == 0 for view in views for step in view.strides)
 
         # Only the types, shapes and strides of these arrays count, so any address will do.
         anywhere = self.head_address
         items = self._items(views, [anywhere] * len(self._inputs))
-        variant = self._flat.variant(tuple(map(layout_of, items))) if is_aligned else self._copied_variant(views)
+        layouts = map(layout_of, items) if is_aligned else (view.slot.dense(view.shape) for view in views[: len(items)])
+        variant = self._flat.variant(tuple(layouts))
         views += self._fresh_views(variant)
         writer = None
         if is_aligned and len(variant.checks) <= MOST_CHECKS:
@@ -143,10 +142,6 @@ class CallSite:
         arrays = [view.at(address) for view, address in zip(views, addresses, strict=False)]
         return tuple(array.item() if slot.weak else array for array, slot in zip(arrays, self._inputs, strict=True))
 
-    def _copied_variant(self, views: Sequence[_View]) -> Variant:
-        inputs = views[: len(self._inputs)]
-        return self._flat.variant(tuple(Layout.dense(v.slot.dtype, v.shape)._replace(weak=v.slot.weak) for v in inputs))
-
     def _fresh_views(self, variant: Variant) -> list[_View]:
         if not self._allocates:
             return []
@@ -155,10 +150,8 @@ class CallSite:
                 f"for these shapes {variant.name} returns {variant.assemble(variant.results)}, but Numba has typed the"
                 " call with other dtypes or ranks; pass `out=`"
             )
-        return [
-            _View(slot, shape, tuple(step * slot.dtype.size for step in dense_strides(shape, range(slot.rank))))
-            for slot, (_, shape, *_) in zip(self.fresh, variant.results, strict=True)
-        ]
+        pairs = zip(self.fresh, variant.results, strict=True)
+        return [_View(slot, result.shape, slot.dense(result.shape).dense_byte_strides) for slot, result in pairs]
 
     def _is_harmless(self, writer: Writer, views: Sequence[_View], early: int, late: int, relation: int) -> bool:
         if relation == 0 or early >= len(self._inputs):
@@ -166,7 +159,3 @@ class CallSite:
         first, second = ((view.slot.dtype.size, view.shape, view.strides) for view in (views[early], views[late]))
         same_view_will_do = writer.hazards.get((late - len(self._inputs), early))
         return same_view_will_do is None or (same_view_will_do and relation == 1 and first == second)
-
-
-def _take(words: Iterator[int], count: int) -> tuple[int, ...]:
-    return tuple(itertools.islice(words, count))

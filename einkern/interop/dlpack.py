@@ -12,7 +12,7 @@ from einkern.jit.layout import NumpyArray, dense_strides
 from einkern.language.operands import element_type
 from einkern.language.sites import error
 from einkern.runtime import records
-from einkern.runtime.native import open_capsule
+from einkern.runtime.native import open_capsule, view_at
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
 _TYPE_FAMILIES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -40,19 +40,9 @@ class Memory(NamedTuple):
         """For memory on the host."""
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype.numpy)
-        return np.asarray(_Interface(self)).view(self.dtype.numpy)
-
-
-class _Interface:
-    def __init__(self, memory: Memory) -> None:
-        self._owner, size = memory.owner, memory.dtype.size
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (memory.address, not memory.writable),
-            "typestr": f"=u{size}",  # bfloat16 has no spelling here
-            "shape": memory.shape,
-            "strides": tuple([step * size for step in memory.strides]),
-        }
+        size, strides = self.dtype.size, tuple([step * self.dtype.size for step in self.strides])
+        array: NumpyArray = view_at(self.address, size, self.shape, strides, self.writable, self.owner)
+        return array.view(self.dtype.numpy)
 
 
 def borrow(producer: Any, **options: Any) -> Memory:

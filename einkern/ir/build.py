@@ -158,10 +158,7 @@ def _fold_float(op: str, args: tuple[Expr, ...]) -> Expr | None:
             return const(getattr(operator, op)(left, right), dtype)
         case "div", Const(left, dtype), Const(right) if right:
             return const(left / right, dtype)
-        case "div", value, Const(number, dtype) if _has_exact_reciprocal(number) and dtype in (
-            FLOAT32,
-            FLOAT64,
-        ):
+        case "div", value, Const(number, dtype) if _has_exact_reciprocal(number) and dtype in (FLOAT32, FLOAT64):
             return apply("mul", value, const(1 / number, dtype))
     return None
 

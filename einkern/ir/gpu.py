@@ -93,15 +93,6 @@ class Unrolled(Special):
 
 
 @dataclass(frozen=True)
-class Recur(Special):
-    """A `Repeat` within one thread."""
-
-    symbol: Symbol
-    times: Expr
-    body: Block
-
-
-@dataclass(frozen=True)
 class Bind(Special):
     """Runs `body` with `axis` equal to `value`, which is not negative, unless that is beyond its extent."""
 

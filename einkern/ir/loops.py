@@ -129,9 +129,9 @@ class Prefetch(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """`for axis in range(start, stop)`, which may be empty."""
+    """`for axis in range(start, stop)`, which may be empty. On a GPU it may count the steps of a scan."""
 
-    axis: Axis
+    axis: Any
     start: Expr
     stop: Expr
     body: Block

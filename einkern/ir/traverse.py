@@ -84,16 +84,21 @@ def with_operands(expr: Expr, operands: Sequence[Expr]) -> Expr:
     return rebuilt
 
 
-def rewrite(roots: Sequence[N], rule: Callable[[Any, Any], Node | None]) -> tuple[N, ...]:
+def rewrite(
+    roots: Sequence[N], rule: Callable[[Any, Any], Node | None], instead: Mapping[Node, Node] = {}
+) -> tuple[N, ...]:
     """Rebuilds everything under `roots`, tensors too, from the leaves up.
 
-    `rule(node, original)` sees each node over its new children, and may return a replacement.
+    `rule(node, original)` sees each node over its new children, and may return a replacement. A node in `instead`
+    is replaced first, and what replaces it is rewritten too.
     """
     done: dict[Node, Any] = {}
-    for original in nodes(*roots):
-        children = tuple([done[child] for child in before]) if (before := original.children) else ()
-        node = original if children == before else with_children(original, children)
-        done[original] = rule(node, original) or node
+    start: Sequence[Node] = roots
+    for key in postorder(start, lambda node: instead.get(node, node).children) if instead else nodes(*roots):
+        original = instead.get(key, key)
+        children = tuple([done[child] for child in original.children])
+        node = original if children == original.children else with_children(original, children)
+        done[key] = rule(node, original) or node
     return tuple(done[root] for root in roots)
 
 
@@ -120,9 +125,18 @@ def substitute(root: Expr, values: Mapping[Axis, Expr]) -> Expr:
 
 def replace(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """Replaces whole subexpressions, all at once."""
-    done = dict(replacements)
-    for node in postorder([root], lambda node: () if node in replacements else node.operands):
-        if node not in done:
-            operands = tuple([done[operand] for operand in node.operands])
-            done[node] = node if operands == node.operands else with_operands(node, operands)
-    return done[root]
+    return transform(root, lambda _, original: replacements.get(original))
+
+
+def guard_loads(body: Expr) -> Expr:
+    """`body`, safe to evaluate at points that it was not written for."""
+    return transform(
+        body, lambda node, _: build.load(node.tensor, node.subscripts, True) if isinstance(node, Load) else None
+    )
+
+
+def zero_outside(condition: Expr, body: Expr) -> Expr:
+    body = guard_loads(body)
+    if isinstance(body, Load) and build.inside(body.subscripts, body.tensor.shape) is condition:
+        return body
+    return build.where(condition, body, build.const(0, body.dtype))

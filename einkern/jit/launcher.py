@@ -8,12 +8,12 @@ import numpy as np
 
 from einkern.errors import NotBuiltError, ShapeError, TraceError
 from einkern.jit import fallback, overlap, sources
-from einkern.jit.arguments import Launch, Leaves, admit, as_output, is_addressable, view_as_numpy
-from einkern.jit.layout import Layout, Layouts, NumpyArray
+from einkern.jit.arguments import Launch, Leaves, admit, is_addressable, view_as_numpy
+from einkern.jit.layout import Layout, Layouts
 from einkern.jit.variant import Variant
 from einkern.language import tree
 from einkern.language.sites import error
-from einkern.runtime.executable import Allocation, Executable
+from einkern.runtime.executable import Executable, result_record
 from einkern.runtime.image import Image
 from einkern.runtime.native import native
 from einkern.runtime.targets import host_target
@@ -40,10 +40,10 @@ class Device:
         layouts, symbols = variant.arguments + results, list(variant.sizes.values())
         for layout, array in zip(layouts, arrays, strict=False):
             symbols += layout.run_time_strides(view_as_numpy(array)) if None in layout.strides else ()
-        allocations = [Allocation(x.dtype.numpy, x.shape, x.dense_byte_strides) for x in made]
+        allocations = [result_record(x.dtype.numpy, x.shape, x.dense_byte_strides) for x in made]
         size = sum(layout.size_in_bytes for layout in layouts)
-        options = {"data_bytes": size, "unwraps": unwraps, "borrows_threads": self._borrows_threads}
-        return executable.launcher(symbols, allocations, **options), executable.image.hazards  # type: ignore[arg-type]
+        run = executable.launcher(symbols, allocations, size, unwraps=unwraps, borrows_threads=self._borrows_threads)
+        return run, executable.image.hazards
 
     def load(self, variant: Variant, results: Layouts) -> Executable:
         def link() -> Executable:
@@ -51,16 +51,9 @@ class Device:
 
         return sources.load(variant, results, "cpu", link)
 
-    def outline(self, item: Any) -> NumpyArray | None:
-        """An array with the address, shape and strides of `item`, unless that is a number."""
-        return None if isinstance(item, int | float) else view_as_numpy(item)
-
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return list(map(native().address, arrays))
-
-    def output_layout(self, output: Any) -> Layout:
-        view = view_as_numpy(output)
-        return Layout.of(view if is_addressable(view) else np.empty_like(view))
+    def outlines(self, arrays: Leaves) -> Leaves:
+        """Items with the addresses, dtypes, shapes and strides of these. Their elements are never read."""
+        return arrays
 
     def empty(self, layout: Layout) -> Any:
         memory = np.empty(layout.size_in_bytes, np.uint8)
@@ -104,11 +97,8 @@ def launcher(variant: Variant, items: Leaves, device: Device = HOST, assembles: 
     run = device.bind(variant, variant.results, items, is_bare and not variant.checks)[0]
     if not variant.checks and (is_bare or not assembles):
         return run
-    return (
-        (lambda items: variant.assemble(variant.verified(run(items))))
-        if assembles
-        else lambda items: variant.verified(run(items))
-    )
+    finish = variant.assemble if assembles else list
+    return lambda items: finish(variant.verified(run(items)))
 
 
 class Writer:
@@ -122,17 +112,17 @@ class Writer:
         given, structure = tree.flatten(out)
         places = [*range(len(items)), *variant.leaves_of(tree.unflatten(structure, range(len(items), 1 << 30)))]
         self._arrange = None if places == sorted(places) else operator.itemgetter(*places)
-        arrays = tuple([(*items, *given)[place] for place in places])
-        outputs, outlines = arrays[len(items) :], list(map(device.outline, arrays))
-        self._layouts = tuple(map(device.output_layout, outputs))
+        arrays = self._arrange((*items, *given)) if self._arrange else (*items, *given)
+        views = [None if isinstance(x, int | float) else _viewed(x) for x in device.outlines(arrays)]
+        outputs: list[Any] = views[len(items) :]
+        if not all(output.flags.writeable for output in outputs):
+            raise error(ShapeError, f"`out` of {variant.name} holds a read-only array")
+        self._unaddressable = {at for at, output in enumerate(outputs) if not is_addressable(output)}
+        self._layouts = tuple([Layout.of(x if is_addressable(x) else np.empty_like(x)) for x in outputs])
         check_outputs(variant, self._layouts)
-        self._unaddressable = set()
-        for position, outline in enumerate(outlines[len(items) :]):
-            assert outline is not None
-            if overlap.overlaps_itself(as_output(np.asarray(outline), variant.name)):
-                raise error(ShapeError, f"an array in `out` of {variant.name} overlaps itself, as a broadcast one does")
-            self._unaddressable |= set() if is_addressable(outline) else {position}
-        self._spans = overlap.spans_of(outlines)
+        if any(map(overlap.overlaps_itself, outputs)):
+            raise error(ShapeError, f"an array in `out` of {variant.name} overlaps itself, as a broadcast one does")
+        self._spans = overlap.spans_of(views)
         self.run, hazards = device.bind(variant, self._layouts, arrays, False)
         self.hazards = {(out - variant.first_output_slot, read): same for out, read, same in hazards}
         self._last: tuple[list[int] | None, frozenset[int]] = None, frozenset()
@@ -140,9 +130,10 @@ class Writer:
 
     def __call__(self, arrays: Leaves) -> None:
         arrays = self._arrange(arrays) if self._arrange else arrays
-        addresses, (before, staged) = self._device.addresses([arrays[span[0]] for span in self._spans]), self._last
+        outlines, address, (before, staged) = self._device.outlines(arrays), native().address, self._last
+        addresses = [address(outlines[position]) for position, _, _ in self._spans]
         if addresses != before:
-            self._last = _, staged = addresses, self._to_stage(arrays, addresses)
+            self._last = _, staged = addresses, self._to_stage(outlines, addresses)
         if not staged:
             self._variant.verified(self.run(arrays))
             return
@@ -158,17 +149,21 @@ class Writer:
 
     def _to_stage(self, arrays: Leaves, addresses: list[int]) -> frozenset[int]:
         """The positions of the outputs that need a temporary at these addresses."""
-        staged, count, outline = set(self._unaddressable), self._inputs, self._device.outline
+        staged, count = set(self._unaddressable), self._inputs
         for earlier, later in overlap.neighbours(addresses, self._spans):
-            if earlier >= count and overlap.may_overlap(outline(arrays[earlier]), outline(arrays[later])):
+            if earlier >= count and overlap.may_overlap(_viewed(arrays[earlier]), _viewed(arrays[later])):
                 both = f"{earlier - count} and {later - count}"
                 raise error(ShapeError, f"arrays {both} in `out` of {self._variant.name} overlap each other")
             may_be_same = self.hazards.get((later - count, earlier)) if earlier < count else None
             if may_be_same is not None and not (may_be_same and arrays[earlier] is arrays[later]):
-                pair = outline(arrays[earlier]), outline(arrays[later])
+                pair = _viewed(arrays[earlier]), _viewed(arrays[later])
                 if not (may_be_same and overlap.is_same_view(*pair)) and overlap.may_overlap(*pair):
                     staged.add(later - count)
         return frozenset(staged)
+
+
+def _viewed(item: Any) -> Any:
+    return item if isinstance(item, np.ndarray) else view_as_numpy(item)
 
 
 def check_outputs(variant: Variant, outputs: Sequence[Layout]) -> None:

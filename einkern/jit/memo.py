@@ -1,8 +1,10 @@
-"""The two ways in which a call's work is remembered."""
+"""The ways in which a call's work is remembered."""
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from einkern.language.sites import reporting_bugs
@@ -43,3 +45,8 @@ def remember(table: dict[K, V], key: K, value: V, arrays: int) -> V:
             table.pop(old, None)
     table[key] = value
     return value
+
+
+def hold_weakly(table: dict[K, Any], key: K, value: object) -> None:
+    """Unlike a `WeakValueDictionary`, it runs no Python when `value` dies, so no Ctrl-C can be lost there."""
+    table[key] = weakref.ref(value, partial(table.pop, key))

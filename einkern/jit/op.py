@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from sys import modules
 from typing import Any, TypeVar, overload
@@ -20,10 +19,11 @@ from einkern.jit.compiled import Compiled
 from einkern.jit.dynamic import axes_of_leaves, declared_axes
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.launcher import check_outputs
-from einkern.jit.memo import remember
+from einkern.jit.memo import hold_weakly, remember
 from einkern.jit.parameters import Parameters, constant_key, snapshot
 from einkern.jit.pickling import Decorated
-from einkern.language import context, inline
+from einkern.language import context
+from einkern.language.inlining import inline
 from einkern.language.operands import element_type
 from einkern.language.sites import error
 from einkern.language.tracing import active
@@ -33,7 +33,7 @@ from einkern.runtime.targets import gpu_named, target_named
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-LIVE_OPS: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()  # a saved graph looks among these
+LIVE_OPS: dict[int, Callable[[], Any]] = {}  # a saved graph looks among these
 
 
 class Op(Decorated):
@@ -66,7 +66,7 @@ class Op(Decorated):
         self._derived: dict[Hashable, Op] = {}  # what the transformations have made of it
         self._generation = "0"  # grows whenever a graph of `torch.compile` that calls this op must be made again
         self._is_importable = self._is_being_imported()
-        LIVE_OPS[id(self)] = self
+        hold_weakly(LIVE_OPS, id(self), self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns new arrays, or writes into `out=` and returns it. Inside another op, this one is inlined."""

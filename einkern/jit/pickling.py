@@ -51,7 +51,8 @@ class Decorated:
         return object.__reduce_ex__(self, 2)
 
     def _global_name(self) -> str | None:
-        return getattr(self, "__qualname__", None) if self._is_importable and _named_like(self) is self else None
+        name = getattr(self, "__qualname__", "")
+        return name if self._is_importable and named(self.__module__, name) is self else None
 
     def _is_being_imported(self) -> bool:
         """Whether the top level of its module is running, and its function was written there."""
@@ -64,15 +65,13 @@ class Decorated:
         )
 
 
-def _named_like(thing: Any) -> Any:
-    """What the module and the name of `thing` lead to now."""
-    module: Any = sys.modules.get(thing.__module__)
-    path = getattr(thing, "__qualname__", "").split(".")
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), path, module)
+def named(module: str, path: str) -> Any:
+    """What a dotted path in an imported module leads to now, or None."""
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), path.split("."), sys.modules.get(module))
 
 
 def _pickle_finds(part: Any) -> bool:
-    return not isinstance(part, types.FunctionType) or _named_like(part) is part
+    return not isinstance(part, types.FunctionType) or named(part.__module__, part.__qualname__) is part
 
 
 def _by_value(root: Decorated) -> bytes:

@@ -6,6 +6,7 @@ symbol is answered for that size, and noted. Two symbols that it compares, as a 
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from einkern.ir import traverse
 from einkern.ir.nodes import MAX_EXTENT, Apply, Expr, Symbol
@@ -14,6 +15,8 @@ from einkern.jit.layout import Layouts
 from einkern.language.extents import Candidate
 from einkern.language.tracing import Traced
 
+K = TypeVar("K")
+T = TypeVar("T")
 Place = tuple[int, int]  # an argument and one of its axes
 Ties = dict[Place, Place]  # each dynamic axis, and the declared one whose extent it has
 
@@ -26,30 +29,36 @@ def unify(layouts: Layouts, declared: Sequence[Place], probe: Callable[[Layouts]
         (Symbol if place in declared else Candidate)(f"N{n}", (0, MAX_EXTENT), sizes[place]): place
         for n, place in enumerate((*declared, *others))
     }
-    traces: list[Traced] = []
 
-    def runs_with(candidates: list[Place]) -> bool:
-        symbols = {place: symbol for symbol, place in places.items() if place in declared or place in candidates}
-        with contextlib.suppress(Exception):  # the body may object to a symbol in any way, as NumPy does
-            traces.append(probe(with_symbols(layouts, symbols)))
-            return True
-        return False
+    def trace(candidates: list[Place]) -> Traced:
+        return probe(with_symbols(layouts, {at: s for s, at in places.items() if at in declared or at in candidates}))
 
-    def widened(kept: list[Place], more: list[Place]) -> list[Place]:
-        """`kept`, and as many of `more` as can be symbols too. All of them together cannot."""
-        for half in (more[: len(more) // 2], more[len(more) // 2 :]) if len(more) > 1 else ():
-            kept = kept + half if runs_with(kept + half) else widened(kept, half)
-        return kept
-
-    if len(set(map(sizes.get, declared))) == len(places):  # no two are equal
-        return
-    if not runs_with(others) and others and runs_with([]):
-        widened([], others)
-    for traced in traces[-1:]:
+    if len(set(map(sizes.get, declared))) < len(places) and (traced := with_most(trace, others)):
         checks = [node for node in traverse.nodes(*(check.tensor for check in traced.checks)) if isinstance(node, Expr)]
         asked = traverse.subexpressions(*traced.assumed)
         for nodes in (asked + checks, asked):
             yield _classes(declared, [(places[a], places[b]) for a, b in _compared(nodes) if {a, b} <= places.keys()])
+
+
+def with_most(trace: Callable[[list[K]], T | None], symbolic: list[K]) -> T | None:
+    """What `trace` gives for as many of `symbolic` as it can. A body may object to a symbol in any way."""
+    found: list[T] = []
+
+    def works(keys: list[K]) -> bool:
+        with contextlib.suppress(Exception):
+            if (result := trace(keys)) is not None:
+                found.append(result)
+                return True
+        return False
+
+    def widened(kept: list[K], more: list[K]) -> list[K]:
+        for half in (more[: len(more) // 2], more[len(more) // 2 :]) if len(more) > 1 else ():
+            kept = kept + half if works(kept + half) else widened(kept, half)
+        return kept
+
+    if not works(symbolic) and symbolic and works([]):
+        widened([], symbolic)
+    return found[-1] if found else None
 
 
 def with_symbols(layouts: Layouts, symbols: dict[Place, Expr]) -> Layouts:

@@ -122,7 +122,7 @@ class Variant:
             check.verify(int(outcome))
         return outputs[:count]
 
-    def assemble(self, results: Sequence[Any]) -> Any:
+    def assemble(self, results: Sequence[Any], /) -> Any:
         return unflatten(self.structure, results)
 
     def leaves_of(self, out: Any) -> list[Any]:

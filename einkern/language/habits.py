@@ -67,7 +67,9 @@ class _NoSuchAttribute(TraceError, AttributeError):
 
 def spelling_of(name: str) -> str | None:
     name = name.removesuffix("_")  # PyTorch's in-place form
-    return f"ek.{name}(x)" if name not in _SPELLINGS and name in language.__all__ else _SPELLINGS.get(name)
+    return (
+        f"ek.{name}(x)" if name not in _SPELLINGS and callable(getattr(language, name, None)) else _SPELLINGS.get(name)
+    )
 
 
 def no_attribute(name: str) -> AttributeError:
@@ -105,7 +107,7 @@ def explaining() -> Iterator[None]:
 
 def _remedy(cause: str, site: Site) -> str | None:
     if match := re.match(r"(Value\.)?(\w+)\(\) got an unexpected keyword argument '(\w+)'", cause):
-        return _KEYWORDS.get(match[3]) if match[1] or match[2] in language.__all__ else None
+        return _KEYWORDS.get(match[3]) if match[1] or hasattr(language, match[2]) else None
     if cause.startswith("Value.flatten() takes"):
         return _KEYWORDS["start_dim"]
     if re.match(r"(zeros|ones)\(\) takes|the dtype \d+ is not", cause):

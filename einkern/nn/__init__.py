@@ -1,68 +1,49 @@
 """The ops of `torch.nn.functional`, written in einkern's own language. Every gradient is derived."""
 
-from einkern.nn.activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
-from einkern.nn.attention import scaled_dot_product_attention
-from einkern.nn.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from einkern.nn.layers import dropout, embedding, linear
-from einkern.nn.losses import cross_entropy, mse_loss, nll_loss
-from einkern.nn.normalisation import batch_norm, batch_norm_train, group_norm, layer_norm, local_response_norm, rms_norm
-from einkern.nn.optimisers import adamw_step, sgd_step
-from einkern.nn.padding import pad
-from einkern.nn.pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
+from einkern.nn.activations import (
+    elu as elu,
+    gelu as gelu,
+    leaky_relu as leaky_relu,
+    log_softmax as log_softmax,
+    relu as relu,
+    sigmoid as sigmoid,
+    silu as silu,
+    softmax as softmax,
+    softplus as softplus,
+    tanh as tanh,
 )
-from einkern.nn.resampling import interpolate, upscale
+from einkern.nn.attention import scaled_dot_product_attention as scaled_dot_product_attention
+from einkern.nn.convolutions import (
+    conv1d as conv1d,
+    conv2d as conv2d,
+    conv3d as conv3d,
+    conv_transpose1d as conv_transpose1d,
+    conv_transpose2d as conv_transpose2d,
+    conv_transpose3d as conv_transpose3d,
+)
+from einkern.nn.layers import dropout as dropout, embedding as embedding, linear as linear
+from einkern.nn.losses import cross_entropy as cross_entropy, mse_loss as mse_loss, nll_loss as nll_loss
+from einkern.nn.normalisation import (
+    batch_norm as batch_norm,
+    batch_norm_train as batch_norm_train,
+    group_norm as group_norm,
+    layer_norm as layer_norm,
+    local_response_norm as local_response_norm,
+    rms_norm as rms_norm,
+)
+from einkern.nn.optimisers import adamw_step as adamw_step, sgd_step as sgd_step
+from einkern.nn.padding import pad as pad
+from einkern.nn.pooling import (
+    adaptive_avg_pool1d as adaptive_avg_pool1d,
+    adaptive_avg_pool2d as adaptive_avg_pool2d,
+    adaptive_avg_pool3d as adaptive_avg_pool3d,
+    avg_pool1d as avg_pool1d,
+    avg_pool2d as avg_pool2d,
+    avg_pool3d as avg_pool3d,
+    max_pool1d as max_pool1d,
+    max_pool2d as max_pool2d,
+    max_pool3d as max_pool3d,
+)
+from einkern.nn.resampling import interpolate as interpolate, upscale as upscale
 
-__all__ = [
-    "adamw_step",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "batch_norm",
-    "batch_norm_train",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "cross_entropy",
-    "dropout",
-    "elu",
-    "embedding",
-    "gelu",
-    "group_norm",
-    "interpolate",
-    "layer_norm",
-    "leaky_relu",
-    "linear",
-    "local_response_norm",
-    "log_softmax",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "mse_loss",
-    "nll_loss",
-    "pad",
-    "relu",
-    "rms_norm",
-    "scaled_dot_product_attention",
-    "sgd_step",
-    "sigmoid",
-    "silu",
-    "softmax",
-    "softplus",
-    "tanh",
-    "upscale",
-]
+__all__ = sorted(name for name, value in globals().items() if callable(value))

@@ -1,4 +1,4 @@
-"""Checks of the arguments that the ops share. Every error quotes the caller's line."""
+"""How the ops read the arguments that they have in common."""
 
 import functools
 import inspect
@@ -8,19 +8,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import einkern as ek
-from einkern import Index, ShapeError, TraceError, Value
-from einkern.language.extents import assume
+from einkern import Index, TraceError, Value
 from einkern.language.sites import error
+from einkern.nn._checks import require
 
 Ints: TypeAlias = int | Sequence[int]
 Number: TypeAlias = Value | float  # symbolic if the caller passed it, and a Python number if it is the default
-
-_INSTEAD = {
-    "inplace": "ops never change an argument, so pass it as out= too",
-    "max_norm": "it would change `weight`",
-    "reduce": "use `reduction`",
-    "size_average": "use `reduction`",
-}
 
 
 def layer(static: Collection[str] = ()) -> Callable[[Callable[..., Any]], ek.Op]:
@@ -43,31 +36,6 @@ def layer(static: Collection[str] = ()) -> Callable[[Callable[..., Any]], ek.Op]
         return ek.op(checked, static=static)
 
     return decorate
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise error(ShapeError, message)
-
-
-def require_of_sizes(condition: bool | Value, message: str) -> None:
-    """Sizes that are dynamic are checked at the call."""
-    if isinstance(condition, Value):
-        assume(condition)
-    else:
-        require(condition, message)
-
-
-def refuse(**given: bool) -> None:
-    """Raises for any of these options of PyTorch's that the caller asked for."""
-    for name, asked in given.items():
-        if asked:
-            hint = f": {_INSTEAD[name]}" if name in _INSTEAD else ""
-            raise error(TraceError, f"the option `{name}` is not supported{hint}")
-
-
-def one_of(name: str, given: Any, choices: Collection[str]) -> None:
-    require(given in tuple(choices), f"`{name}` must be one of {', '.join(map(repr, choices))}, not {given!r}")
 
 
 def integer(name: str, given: Any, least: int | None = None) -> int:
@@ -100,25 +68,6 @@ def probability(name: str, given: Number) -> bool:
         return True
     require(isinstance(given, numbers.Real) and 0 <= given <= 1, f"`{name}` must be between 0 and 1, not {given!r}")
     return given > 0
-
-
-def is_float(value: Value) -> bool:
-    return value.dtype.kind not in "biu"
-
-
-def require_float(**values: Value) -> None:
-    for name, value in values.items():
-        if not is_float(value):
-            raise error(TraceError, f"`{name}` must hold floats, not {value.dtype}; convert it with .astype")
-
-
-def require_shape(shape: tuple[int, ...], **values: Value | None) -> None:
-    """A symbolic size is left to the subscripts that meet it."""
-    for name, value in values.items():
-        if value is not None:
-            pairs = zip(value.shape, shape, strict=False)
-            same = all(isinstance(a, Value) or isinstance(b, Value) or a == b for a, b in pairs)
-            require(same and value.ndim == len(shape), f"`{name}` must have the shape {shape}, not {value.shape}")
 
 
 def leading_indices(input: Value, rank: int) -> tuple[Index, ...]:

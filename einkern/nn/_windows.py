@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import einkern as ek
 from einkern import Index, Value
-from einkern.nn._arguments import require_of_sizes
+from einkern.nn._checks import require_of_sizes
 
 
 class Slide(NamedTuple):

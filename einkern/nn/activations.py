@@ -5,7 +5,8 @@ from typing import Any
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, integer, is_empty, layer, one_of, refuse, require_float
+from einkern.nn._arguments import Number, integer, is_empty, layer
+from einkern.nn._checks import one_of, refuse, require_float
 
 
 @layer()

@@ -4,7 +4,8 @@ import math
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, layer, like, probability, require, require_float
+from einkern.nn._arguments import Number, layer, like, probability
+from einkern.nn._checks import require, require_float
 from einkern.nn.activations import peak
 from einkern.nn.layers import dropout
 

@@ -4,19 +4,8 @@ from collections.abc import Sequence
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import (
-    Ints,
-    integer,
-    integers,
-    layer,
-    leading_indices,
-    one_of,
-    per_channel,
-    require,
-    require_float,
-    require_of_sizes,
-    require_shape,
-)
+from einkern.nn._arguments import Ints, integer, integers, layer, leading_indices, per_channel
+from einkern.nn._checks import one_of, require, require_float, require_of_sizes, require_shape
 from einkern.nn._windows import Slide, window
 
 

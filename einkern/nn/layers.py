@@ -2,7 +2,8 @@
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, integer, layer, like, probability, refuse, require, require_float
+from einkern.nn._arguments import Number, integer, layer, like, probability
+from einkern.nn._checks import refuse, require, require_float
 
 
 @layer()

@@ -2,18 +2,8 @@
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import (
-    Number,
-    is_float,
-    layer,
-    like,
-    one_of,
-    probability,
-    refuse,
-    require,
-    require_float,
-    require_shape,
-)
+from einkern.nn._arguments import Number, layer, like, probability
+from einkern.nn._checks import is_float, one_of, refuse, require, require_float, require_shape
 from einkern.nn.activations import log_softmax
 
 

@@ -6,18 +6,8 @@ import numpy as np
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import (
-    Ints,
-    Number,
-    as_tuple,
-    integer,
-    layer,
-    like,
-    per_channel,
-    require,
-    require_float,
-    require_shape,
-)
+from einkern.nn._arguments import Ints, Number, as_tuple, integer, layer, like, per_channel
+from einkern.nn._checks import require, require_float, require_shape
 
 
 @layer(static=("normalized_shape",))

@@ -5,7 +5,8 @@ from typing import Any
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, like, require, require_float, require_shape
+from einkern.nn._arguments import Number, like
+from einkern.nn._checks import require, require_float, require_shape
 
 
 @ek.op

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import Number, as_tuple, integer, layer, one_of, require, require_of_sizes
+from einkern.nn._arguments import Number, as_tuple, integer, layer
+from einkern.nn._checks import one_of, require, require_of_sizes
 
 
 @layer(static=("pad", "mode"))

@@ -7,18 +7,8 @@ import numpy as np
 
 import einkern as ek
 from einkern import Value
-from einkern.nn._arguments import (
-    Ints,
-    each_axis,
-    integer,
-    integers,
-    is_float,
-    layer,
-    leading_indices,
-    require,
-    require_float,
-    require_of_sizes,
-)
+from einkern.nn._arguments import Ints, each_axis, integer, integers, layer, leading_indices
+from einkern.nn._checks import is_float, require, require_float, require_of_sizes
 from einkern.nn._windows import Slide, Window, window
 
 

@@ -9,20 +9,8 @@ import numpy as np
 
 import einkern as ek
 from einkern import Index, Value
-from einkern.nn._arguments import (
-    Ints,
-    as_tuple,
-    each_axis,
-    integer,
-    integers,
-    is_empty,
-    layer,
-    one_of,
-    refuse,
-    require,
-    require_float,
-    require_of_sizes,
-)
+from einkern.nn._arguments import Ints, as_tuple, each_axis, integer, integers, is_empty, layer
+from einkern.nn._checks import one_of, refuse, require, require_float, require_of_sizes
 from einkern.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 
 _Read: TypeAlias = Callable[[Value], Value]  # from a position on the axis being resized; 0 beyond its ends

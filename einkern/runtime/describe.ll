@@ -1,7 +1,8 @@
 ; Telling one call's arguments from another's. `%record->field` is the address of a field of a structure in records.py.
 
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
-declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyMem_Malloc(i64)
+declare void @PyMem_Free(ptr)
 declare i64 @PyLong_AsLongLongAndOverflow(ptr, ptr)
 declare ptr @PyLong_FromVoidPtr(ptr)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
@@ -81,60 +82,11 @@ define internal ptr @write_layout(ptr %cells, i32 %rank.narrow, ptr %shape, ptr 
   ret ptr %end
 }
 
-; How many cells describe an item, or 0 if it cannot go to a launcher as it is.
-define internal i64 @cells_for(ptr %object) {
-entry:
-  %overflow = alloca i32
-  %tensor = alloca [$TENSOR_BYTES x i8], align 8
-  %type = load ptr, ptr %object->type
-  %is_array = icmp eq ptr %type, @numpy.ndarray
-  br i1 %is_array, label %array.size, label %not_array
-array.size:
-  %array = getelementptr i8, ptr %object, i64 0
-  %rank.narrow = load i32, ptr %array->rank
-  %rank = zext i32 %rank.narrow to i64
-  %layout = mul i64 %rank, 2
-  %cells = add i64 %layout, 3
-  %flags = load i32, ptr %array->flags
-  %flag = and i32 %flags, 256 ; NPY_ARRAY_ALIGNED
-  %aligned = icmp ne i32 %flag, 0
-  %array.cells = select i1 %aligned, i64 %cells, i64 0
-  ret i64 %array.cells
-not_array:
-  %is_guest = call i1 @is_guest(ptr %type)
-  br i1 %is_guest, label %guest.view, label %not_guest
-guest.view:
-  %data = call ptr @view_guest(ptr %object, ptr %tensor)
-  %usable = icmp ne ptr %data, null
-  br i1 %usable, label %guest.size, label %not_guest
-guest.size:
-  %guest.rank.narrow = load i32, ptr %tensor->rank
-  %guest.rank = zext i32 %guest.rank.narrow to i64
-  %guest.layout = mul i64 %guest.rank, 2
-  %guest.cells = add i64 %guest.layout, 5
-  ret i64 %guest.cells
-not_guest:
-  %is_int = icmp eq ptr %type, @py.int
-  br i1 %is_int, label %int.size, label %other.size
-int.size:
-  call i64 @PyLong_AsLongLongAndOverflow(ptr %object, ptr %overflow)
-  %excess = load i32, ptr %overflow
-  %fits = icmp eq i32 %excess, 0
-  %int.cells = zext i1 %fits to i64
-  ret i64 %int.cells
-other.size:
-  %is_float = icmp eq ptr %type, @py.float
-  %is_bool = icmp eq ptr %type, @py.bool
-  %is_none = icmp eq ptr %object, @py.none
-  %is_number = or i1 %is_float, %is_bool
-  %known = or i1 %is_number, %is_none
-  %other.cells = zext i1 %known to i64
-  ret i64 %other.cells
-}
-
-; Writes an item's type, and an array's dtype, rank, shape and strides. Returns where the next item goes.
+; Writes an item's type, and an array's dtype, rank, shape and strides. Returns where the next item goes, or null if
+; this one cannot go to a launcher as it is.
 define internal ptr @write_cells(ptr %object, ptr %cells) {
 entry:
+  %overflow = alloca i32
   %tensor = alloca [$TENSOR_BYTES x i8], align 8
   %type = load ptr, ptr %object->type
   store ptr %type, ptr %cells
@@ -147,8 +99,8 @@ array.layout:
   %dtype = load ptr, ptr %array->dtype
   %code = load i64, ptr %dtype->code
   %flags = load i32, ptr %array->flags
-  %flag = and i32 %flags, 1024 ; NPY_ARRAY_WRITEABLE
-  %writable = icmp ne i32 %flag, 0
+  %writable.flag = and i32 %flags, 1024 ; NPY_ARRAY_WRITEABLE
+  %writable = icmp ne i32 %writable.flag, 0
   %read_only = xor i64 %code, -1
   %marked = select i1 %writable, i64 %code, i64 %read_only
   store i64 %marked, ptr %dtype.cell
@@ -156,16 +108,24 @@ array.layout:
   %shape = load ptr, ptr %array->shape
   %strides = load ptr, ptr %array->strides
   %end = call ptr @write_layout(ptr %after_dtype, i32 %rank, ptr %shape, ptr %strides)
-  ret ptr %end
+  %aligned.flag = and i32 %flags, 256 ; NPY_ARRAY_ALIGNED
+  %aligned = icmp ne i32 %aligned.flag, 0
+  %array.end = select i1 %aligned, ptr %end, ptr null
+  ret ptr %array.end
 not_array:
   %is_guest = call i1 @is_guest(ptr %type)
-  br i1 %is_guest, label %guest.layout, label %done
+  br i1 %is_guest, label %guest.view, label %number
+guest.view:
+  %data = call ptr @view_guest(ptr %object, ptr %tensor)
+  %usable = icmp ne ptr %data, null
+  %guest.rank = load i32, ptr %tensor->rank
+  %has_room = icmp ule i32 %guest.rank, $MOST_AXES
+  %both = select i1 %usable, i1 %has_room, i1 false
+  br i1 %both, label %guest.layout, label %number
 guest.layout:
-  call ptr @view_guest(ptr %object, ptr %tensor)
   %guest.code.narrow = load i32, ptr %tensor->code ; with its bits and lanes
   %guest.code = zext i32 %guest.code.narrow to i64
   store i64 %guest.code, ptr %dtype.cell
-  %guest.rank = load i32, ptr %tensor->rank
   %guest.shape = load ptr, ptr %tensor->shape
   %guest.strides = load ptr, ptr %tensor->strides
   %first.cell = call ptr @write_layout(ptr %after_dtype, i32 %guest.rank, ptr %guest.shape, ptr %guest.strides)
@@ -177,49 +137,55 @@ guest.layout:
   call void @write_answer(ptr %second, ptr %object, ptr %second.cell)
   %guest.end = getelementptr i64, ptr %second.cell, i64 1
   ret ptr %guest.end
-done:
-  ret ptr %dtype.cell
+number:
+  %is_int = icmp eq ptr %type, @py.int
+  br i1 %is_int, label %int, label %other
+int:
+  call i64 @PyLong_AsLongLongAndOverflow(ptr %object, ptr %overflow)
+  %excess = load i32, ptr %overflow
+  %fits = icmp eq i32 %excess, 0
+  %int.end = select i1 %fits, ptr %dtype.cell, ptr null
+  ret ptr %int.end
+other:
+  %is_float = icmp eq ptr %type, @py.float
+  %is_bool = icmp eq ptr %type, @py.bool
+  %is_none = icmp eq ptr %object, @py.none
+  %is_number = or i1 %is_float, %is_bool
+  %known = or i1 %is_number, %is_none
+  %other.end = select i1 %known, ptr %dtype.cell, ptr null
+  ret ptr %other.end
 }
 
-; describe(items: tuple) -> bytes | None
+; describe(items: tuple) -> bytes | None. It allocates room for the most that the items could need.
 define ptr @describe(ptr %self, ptr %items) {
 entry:
   %count = call i64 @PyTuple_Size(ptr %items)
-  br label %measure
-measure:
-  %i = phi i64 [0, %entry], [%i.next, %measure.item]
-  %total = phi i64 [0, %entry], [%total.next, %measure.item]
-  %measuring = icmp slt i64 %i, %count
-  br i1 %measuring, label %measure.item, label %allocate
-measure.item:
-  %measured = call ptr @PyTuple_GetItem(ptr %items, i64 %i)
-  %size = call i64 @cells_for(ptr %measured)
+  %room = mul i64 %count, $MOST_ITEM_BYTES
+  %first = call ptr @PyMem_Malloc(i64 %room)
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%i.next, %item]
+  %cells = phi ptr [%first, %entry], [%cells.next, %item]
+  %failed = icmp eq ptr %cells, null
+  br i1 %failed, label %unknown, label %more
+more:
+  %writing = icmp slt i64 %i, %count
+  br i1 %writing, label %item, label %done
+item:
+  %object = call ptr @PyTuple_GetItem(ptr %items, i64 %i)
+  %cells.next = call ptr @write_cells(ptr %object, ptr %cells)
   %i.next = add i64 %i, 1
-  %total.next = add i64 %total, %size
-  %known = icmp ne i64 %size, 0
-  br i1 %known, label %measure, label %unknown
+  br label %next
 unknown:
+  call void @PyMem_Free(ptr %first)
   call void @Py_IncRef(ptr @py.none)
   ret ptr @py.none
-allocate:
-  %bytes = mul i64 %total, 8
-  %description = call ptr @PyBytes_FromStringAndSize(ptr null, i64 %bytes)
-  %failed = icmp eq ptr %description, null
-  br i1 %failed, label %done, label %begin
-begin:
-  %first = call ptr @PyBytes_AsString(ptr %description)
-  br label %write
-write:
-  %j = phi i64 [0, %begin], [%j.next, %write.item]
-  %cells = phi ptr [%first, %begin], [%cells.next, %write.item]
-  %writing = icmp slt i64 %j, %count
-  br i1 %writing, label %write.item, label %done
-write.item:
-  %written = call ptr @PyTuple_GetItem(ptr %items, i64 %j)
-  %cells.next = call ptr @write_cells(ptr %written, ptr %cells)
-  %j.next = add i64 %j, 1
-  br label %write
 done:
+  %start = ptrtoint ptr %first to i64
+  %end = ptrtoint ptr %cells to i64
+  %bytes = sub i64 %end, %start
+  %description = call ptr @PyBytes_FromStringAndSize(ptr %first, i64 %bytes)
+  call void @PyMem_Free(ptr %first)
   ret ptr %description
 }
 

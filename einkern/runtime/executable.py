@@ -3,7 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,14 +17,6 @@ from einkern.runtime.threads import ensure_pool
 
 _ADDRESSABLE_BYTES = 1 << 48
 _BRIEF_BYTES = 16 << 10  # over so little data, getting the GIL back could take a thousand times the run
-
-
-class Allocation(NamedTuple):
-    """An array that a launcher makes anew on every call. Strides count bytes."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 class Executable:
@@ -49,55 +41,41 @@ class Executable:
         if image.parallel:
             ensure_pool()
         if image.frozen_bytes:
-            self._launcher("einkern_prepare", [0] * symbols, [])(())
+            self.launcher([0] * symbols, [], _ADDRESSABLE_BYTES, "einkern_prepare", given_outputs=0)(())
 
     def launcher(
         self,
         symbols: Sequence[int],
-        results: Sequence[Allocation],
-        *,
+        results: Sequence[Any],
         data_bytes: int,
-        unwraps: bool = False,
-        borrows_threads: bool = False,
+        entry: str = "einkern_run",
+        **options: int,
     ) -> Callable[[tuple[Any, ...]], Any]:
         """A builtin that takes a tuple of the inputs and the first outputs, and returns a tuple of the other outputs.
 
         It skips None among the inputs. It checks nothing: the caller knows from `Native.describe` that they fit.
+        `results` come from `result_record`, and `options` are fields of `records.Launcher`.
         """
-        image, workspace = self.image, evaluate(self.image.workspace_bytes, symbols)
-        return self._launcher(
-            "einkern_run",
-            symbols,
-            results,
-            given_outputs=self._outputs - len(results),
-            unwraps=unwraps,
-            borrows_threads=borrows_threads,
-            keeps_gil=not (image.parallel or image.repeats) and data_bytes + workspace <= _BRIEF_BYTES,
-        )
-
-    def _launcher(
-        self, function: str, symbols: Sequence[int], results: Sequence[Allocation], **options: int
-    ) -> Callable[[tuple[Any, ...]], Any]:
-        workspace, scratch = (
-            evaluate(size, symbols) for size in (self.image.workspace_bytes, self.image.scratch_bytes)
-        )
+        image = self.image
+        workspace, scratch = evaluate(image.workspace_bytes, symbols), evaluate(image.scratch_bytes, symbols)
         require_addressable(workspace + scratch, "the workspace")
         cells = [*self._array_cells, *symbols, 0, _round_up(native().address(self._prepared), ALIGNMENT)]
         frame_bytes = _round_up(8 * len(cells), ALIGNMENT)
         launcher = records.Launcher(
-            function=self.library.address(function),
+            function=self.library.address(entry),
             frame=(ctypes.c_int64 * (frame_bytes // 8))(*cells),
             frame_bytes=frame_bytes,
             scratch_bytes=_round_up(scratch, records.LINE_BYTES),
             workspace_bytes=workspace,
             workspace_slot=len(cells) - 2,
             output_slot=len(self._array_cells) - self._outputs,
-            results=(records.Result * len(results))(*map(_result_record, results)),
+            results=(records.Result * len(results))(*results),
             result_count=len(results),
-            parallel=self.image.parallel,
-            **options,
+            parallel=image.parallel,
+            keeps_gil=not (image.parallel or image.repeats) and data_bytes + workspace <= _BRIEF_BYTES,
+            **{"given_outputs": self._outputs - len(results), **options},
         )
-        return native().runner(launcher, owner=self)
+        return native().runner(launcher, owner=(self, results))
 
 
 def record_address(launcher: Any) -> int:
@@ -111,9 +89,10 @@ def require_addressable(size: int, what: str) -> None:
         raise MemoryError(f"cannot allocate 2^{math.log2(size):.0f} bytes for {what}")
 
 
-def _result_record(result: Allocation) -> records.Result:
-    sizes = ctypes.c_int64 * len(result.shape)
-    return records.Result(result.dtype, len(result.shape), sizes(*result.shape), sizes(*result.strides))
+def result_record(dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int]) -> records.Result:
+    """An array that a launcher makes anew on every call. Strides count bytes."""
+    sizes = ctypes.c_int64 * len(shape)
+    return records.Result(dtype, len(shape), sizes(*shape), sizes(*strides))
 
 
 def _round_up(number: int, multiple: int) -> int:

@@ -33,12 +33,10 @@ class Image(NamedTuple):
 
     def to_bytes(self) -> bytes:
         """A line of JSON, then the code."""
-        fields = self._asdict()
-        del fields["code"]
-        return json.dumps(fields).encode() + b"\n" + self.code
+        return json.dumps(self[1:]).encode() + b"\n" + self.code
 
     @staticmethod
     def from_bytes(payload: bytes) -> Image:
         line, _, code = payload.partition(b"\n")
-        fields = json.loads(line)
-        return Image(code, **fields | {"hazards": tuple(map(tuple, fields["hazards"]))})
+        image = Image(code, *json.loads(line))
+        return image._replace(hazards=tuple(map(tuple, image.hazards)))  # type: ignore[arg-type]

@@ -8,7 +8,8 @@ import llvmlite.binding as llvm
 
 from einkern.runtime.lock import LOCK
 
-_abandoned: list[tuple[Any, "_Linker"]] = []
+_loaded: dict[object, tuple[Any, "_Linker"]] = {}  # by a weak reference to each library
+_abandoned: list[object] = []
 _LIBRARIES_PER_LINKER = 32
 
 
@@ -23,12 +24,12 @@ class Library:
             builder.import_symbol(name, address)
         with LOCK:
             while _abandoned:
-                tracker, linker = _abandoned.pop()
+                tracker, linker = _loaded.pop(_abandoned.pop())
                 linker.unload(tracker)
             linker = _Linker.with_room()
             self._tracker = linker.link(builder)
         # The collector may run on any thread, and LLVM may be entered only under the lock: the next link unloads it.
-        weakref.finalize(self, _abandoned.append, (self._tracker, linker)).atexit = False
+        _loaded[weakref.ref(self, _abandoned.append)] = self._tracker, linker
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ _KEPT_ARENA_BYTES = 1 << 30  # a larger workspace goes back to the system after 
 _STANDARD_FLOAT_MODES = {"x86_64": 0x1F80, "aarch64": 0}  # round to nearest, keep subnormals, trap nothing
 
 _FIELD = re.compile(r"(%([a-z]+)[\w.]*)->(\w+)")
+_MOST_AXES = 64  # as in NumPy
 _METH_O = 8
 _NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions
 _DLPACK_MAJOR_VERSION = 1
@@ -92,6 +94,18 @@ class Native:
         return function
 
 
+def view_at(address: int, size: int, shape: Any, strides: Any, writable: bool = True, owner: object = None) -> Any:
+    """Unsigned integers of `size` bytes, in memory that lasts as long as `owner`. Strides count bytes."""
+    interface = {
+        "version": 3,
+        "data": (address, not writable),
+        "typestr": f"=u{size}",
+        "shape": shape,
+        "strides": strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
 _loaded: Native | None = None
 
 
@@ -129,6 +143,8 @@ def _source(target: Target) -> str:
     text = "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in parts)
     text = string.Template(re.sub(";.*", "", text)).substitute(
         {f"{name.upper()}_BYTES": ctypes.sizeof(record) for name, record in records.BY_NAME.items()},
+        MOST_AXES=_MOST_AXES,
+        MOST_ITEM_BYTES=8 * (5 + 2 * _MOST_AXES),
         LINE_BYTES=records.LINE_BYTES,
         CLOCK_MONOTONIC=time.CLOCK_MONOTONIC if "darwin" in target.triple else 1,
         KEPT_ARENA_BYTES=_KEPT_ARENA_BYTES,

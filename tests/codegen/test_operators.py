@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from machine import RUNNABLE, TARGETS, mapped, mapping_plan
 
-from einkern.codegen.cpu import assembly_text, emit_module
+from einkern.codegen.cpu import emit_module
+from einkern.codegen.cpu.assembler import machine_for, parse
 from einkern.compiler.elementary import expand
 from einkern.ir.build import apply, cast, const
 from einkern.ir.dtypes import BFLOAT16, BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64
@@ -173,7 +174,7 @@ def test_nothing_calls_a_library(target, lanes):
         return casts + [lowered(op, (x, apply("keep", x))[: OPERATORS[op].arity], target) for op, x in calls]
 
     plan, _ = mapping_plan(everything, list(DTYPES.values()), 2, lanes)
-    text = assembly_text(emit_module(plan, target), target)
+    text = machine_for(target).emit_assembly(parse(emit_module(plan, target)))
     called = set(re.findall(r"^\t(?:callq|bl)\t([^@\n]+)", text, re.MULTILINE))
     assert called
     assert called <= set(re.findall(r"^(\S+):", text, re.MULTILINE))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from machine import RUNNABLE, TARGETS, argument, kernel, load
 
-from einkern.codegen.cpu import assembly_text, emit_module
+from einkern.codegen.cpu import emit_module
+from einkern.codegen.cpu.assembler import machine_for, parse
 from einkern.ir import affine
 from einkern.ir.build import apply, const
 from einkern.ir.dtypes import FLOAT32
@@ -55,7 +56,7 @@ def product_plan(rows, vectors, lanes):
 
 
 def inner_loop(plan, target):
-    text = assembly_text(emit_module(plan, target), target)
+    text = machine_for(target).emit_assembly(parse(emit_module(plan, target)))
     loops = re.findall(r"^(\.?LBB\w+):\n((?:\t.*\n)*?\t\S+\t\1)$", text, re.MULTILINE)
     return max((body.splitlines() for _, body in loops), key=len)
 

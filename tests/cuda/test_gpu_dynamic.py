@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fuzz.checks import check_on_gpu
+from fuzz.checks import check_on_gpu, check_repeated
 from fuzz.writer import random_program
 from gpu_checks import assert_close, normal, on_gpu, run, whole
 
@@ -94,3 +94,8 @@ def test_views_and_out():
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs(seed):
     check_on_gpu(random_program(seed, dynamic=True))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_program_that_repeats_itself(seed):
+    check_repeated(random_program(seed, dynamic=seed % 2 == 1), run)

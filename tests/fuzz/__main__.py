@@ -19,7 +19,7 @@ from standin import StandIn
 
 import einkern as ek
 
-MACHINES = [*CPUS, "gpu", "interpreter"]
+MACHINES = [*CPUS, "gpu", "interpreter", "repeated"]
 
 
 def prepare(machine, patch, folder):
@@ -32,6 +32,9 @@ def prepare(machine, patch, folder):
         StandIn(folder).replace_nvrtc(patch)
         allocate_exactly(patch)
         return checks.check_on_gpu
+    if machine == "repeated":
+        CPUS["tiny"](patch)
+        return checks.check_repeated
     CPUS[machine](patch)
     return checks.check_on_cpu
 

@@ -1,6 +1,7 @@
 """What must hold of a random program."""
 
 import dataclasses
+import operator
 import re
 
 import numpy as np
@@ -72,6 +73,21 @@ def check_on_gpu(program):
     # A program may capture all its arrays, so it gets one more, which takes it to the GPU.
     found = run(ek.op(lambda _, *arguments: op(*arguments)), np.zeros(1), *arguments)
     compare(program, found, op.reference(*arguments))
+
+
+def check_repeated(program, call=operator.call):
+    """Three times in one op: twice on the same arrays, which merges, and once on others, which shares kernels."""
+    function, first = program.function(), program.arrays(*program.lengths[:1])
+    second = program.arrays(*program.lengths[:1], seed=1)
+    if len(program.source) % 2:  # the same shapes in other layouts must not share
+        second = [np.array(array, order="F") if np.ndim(array) else array for array in second]
+    dynamic = {"a": {0: (0,)}, "b": {0: (0,)}} if program.lengths else None
+    op = ek.op(lambda _, a, b: [*function(*a), *function(*b), *function(*a)], dynamic=dynamic)
+    try:
+        wanted = [result for arrays in (first, second, first) for result in ek.op(function).reference(*arrays)]
+    except (ek.BoundsError, ek.DivisionError):  # only the first arrays were chosen to pass the checks
+        return check_on_cpu(program)
+    compare(program, call(op, np.zeros(1), first, second), wanted)
 
 
 def _check_lengths(program, call):

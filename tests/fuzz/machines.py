@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from verifier import verify
+
 from einkern.compiler import costs, pipeline
-from einkern.ir.verifier import verify
 from einkern.runtime import targets
 
 # With these, a program that the interpreter can afford is blocked, merged, packed and split as a large one is.

@@ -30,8 +30,8 @@ class Program:
         exec(self.source, scope)
         return scope["f"]
 
-    def arrays(self, length=None):
-        rng = np.random.default_rng(0)
+    def arrays(self, length=None, seed=0):
+        rng = np.random.default_rng(seed)
         return [
             _array(rng, self.smooth, self.has_nan, eval(repr(shape), {"N": length}), *rest)
             for shape, *rest in self.inputs

@@ -16,7 +16,7 @@ from fuzz.writer import programs, random_program
 from hypothesis import HealthCheck, find, settings
 
 import einkern as ek
-from einkern.codegen.cpu.assembler import assembly_text
+from einkern.codegen.cpu.assembler import machine_for, parse
 from einkern.runtime.targets import host_target
 
 
@@ -45,7 +45,7 @@ def test_sixteen_lanes_use_only_the_instructions_of_the_host(monkeypatch):
     CPUS["16-lanes"](monkeypatch)
     source = ek.op(lambda x: ek.exp(x) / x).compile(np.ones(100, np.float32)).source
     assert "<16 x float>" in source and "avx512" not in source
-    assert not re.search(r"%zmm|%k\d", assembly_text(source, host_target()))
+    assert not re.search(r"%zmm|%k\d", machine_for(host_target()).emit_assembly(parse(source)))
 
 
 def test_tiny_caches_cut_up_a_small_program(monkeypatch):

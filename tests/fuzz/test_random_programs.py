@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from fuzz.checks import check_interpreter, check_on_cpu
+from fuzz.checks import check_interpreter, check_on_cpu, check_repeated
 from fuzz.machines import CPUS
 from fuzz.writer import programs, random_program
 from hypothesis import HealthCheck, given, settings
@@ -21,6 +21,12 @@ def test_compiled_code_agrees_with_the_interpreter(machine, seed, monkeypatch):
     program = random_program(seed, dynamic=seed % 5 == 4)
     print(program)
     check_on_cpu(program)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_program_that_repeats_itself(seed, monkeypatch):
+    CPUS["tiny"](monkeypatch)
+    check_repeated(random_program(seed, dynamic=seed % 4 == 3))
 
 
 @settings(SETTINGS, max_examples=20 * (SEARCH or 1))

@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from verifier import InvalidIR, verify
 
 from einkern.ir import affine, build, loops, scans
 from einkern.ir.canonical import fingerprint
@@ -11,7 +12,6 @@ from einkern.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32
 from einkern.ir.interpreter import interpret
 from einkern.ir.nodes import Apply, Array, Axis, Load, LoopCounter, Program, Scan, Scanned, Stage, State, Symbol
 from einkern.ir.printer import show, show_plan, show_program
-from einkern.ir.verifier import InvalidIR, verify
 
 X = Array(0, FLOAT32, (8,), (1,), False)
 

@@ -1,3 +1,4 @@
+import collections
 import re
 import sys
 
@@ -143,3 +144,22 @@ def test_a_failed_trace_is_not_remembered():
     with pytest.raises(RuntimeError, match="once"):
         flaky(np.ones(2))
     assert_array_equal(flaky(np.ones(2)), [2, 2])
+
+
+def test_the_key_ignores_the_names_of_indices_and_the_addresses_of_captured_arrays():
+    def op(name, kept):
+        def body(x):
+            for _ in range(3):
+                table = np.arange(4, dtype="float32")
+                x = ek.tanh(x * table + 0.4321)
+                kept.append(table)
+                del table
+            i = ek.index(name)
+            return ek.sum(x[i], over=i)
+
+        return ek.op(body)
+
+    before = ek.cache_info()
+    for name, kept in (("i", collections.deque(maxlen=0)), ("i", []), ("row", [])):
+        op(name, kept)(np.ones(4, "float32"))
+    assert ek.cache_info() == (before.compiles + 1, before.disk_hits + 2)

@@ -1,5 +1,6 @@
 """`dynamic=`: one kernel for every size of an axis."""
 
+import collections
 import math
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 import einkern as ek
+from einkern.jit.launcher import Device
+from einkern.jit.memo import remember
 
 SIZES = [5, 0, 1, 2, 64, 333, 2500]
 
@@ -228,3 +231,109 @@ def test_a_first_call_at_size_one_finds_its_axis_among_many_of_that_size():
     for size in (1, 3):
         others = [np.ones((n, 1, 1, 1, size, 1)) for n in (1, 1, 2, 2, 3, 3)]
         np.testing.assert_array_equal(total(np.ones(size), others), np.full(size, 13))
+
+
+@pytest.mark.parametrize("total", [lambda x, ys: sum(ys, x), lambda x, ys: x + sum(ys)], ids=["first", "last"])
+def test_any_number_of_axes_follow_a_dynamic_one_in_three_traces(total):
+    traces = []
+    op = ek.op(lambda x, ys: traces.append(1) or total(x, ys), dynamic={"x": (0,)})
+    for rows in (8, 5):
+        assert (op(np.ones((rows, 8)), [np.ones((rows, 8))] * 70) == 71).all()
+    assert len(traces) == 3
+
+
+def test_a_static_axis_of_the_same_size_may_still_go_to_numpy(builds):
+    @ek.op(dynamic={"q": (0,)})
+    def scores(q, k):
+        return (q + k) @ k.T / np.sqrt(q.shape[1]) * np.arange(k.shape[1]).sum()
+
+    for rows in (4, 7):
+        q, k = normal(rows, 4), normal(rows, 4) + 1
+        np.testing.assert_allclose(scores(q, k), (q + k) @ k.T * 3, rtol=1e-5, atol=1e-5)
+    assert builds() == 1
+
+
+def test_an_axis_of_one_that_broadcasts_is_not_tied_at_size_one(builds):
+    op = ek.op(lambda x, bias, y: y.T @ (x + bias), dynamic={"x": (0,)})
+    for rows in (1, 6):
+        x, bias, y = normal(rows, 3), normal(1, 3), normal(rows, 2)
+        np.testing.assert_allclose(op(x, bias, y), y.T @ (x + bias), atol=1e-5)
+    assert builds() == 1
+
+
+def test_a_carry_and_a_diagonal_tie_their_axes(builds):
+    @ek.op(dynamic={"x": (0,)})
+    def op(x, first, square):
+        return ek.scan(lambda carry, _: (x * 2, carry), first, None, length=2)[0] + ek.einsum("ii->i", square)
+
+    for size in (3, 5):
+        assert op(np.ones(size), np.ones(size), np.eye(size)).tolist() == [3] * size
+    assert builds() == 1
+
+
+Pair = collections.namedtuple("Pair", "x gain")
+
+
+@pytest.mark.parametrize(
+    ("axes", "pack", "unpack"),
+    [
+        ({"x": (1,)}, lambda x, gain: {"x": x, "gain": gain}, lambda d: (d["x"], d["gain"])),
+        ({"x": -1}, Pair, tuple),
+        ({1: {0: (1,)}}, lambda x, gain: [gain, (x,)], lambda d: (d[1][0], d[0])),
+    ],
+    ids=["key", "field", "positions"],
+)
+def test_one_leaf_may_be_dynamic(axes, pack, unpack, builds):
+    op = ek.op(lambda batch: math.prod(unpack(batch)), dynamic={"batch": axes})
+    for width in (3, 5, 1):
+        assert op(pack(np.ones((2, width)), np.full((2, 1), 2.0))).sum() == 4 * width
+    assert builds() <= 1  # the three spellings are one program
+
+
+@pytest.mark.parametrize(
+    ("argument", "kind", "message"),
+    [
+        ({"X": np.ones(2)}, ek.TraceError, r"names batch\['x'\], but batch has only \['X'\]"),
+        (np.ones(2), ek.TraceError, "batch has no parts"),
+        ({"x": np.ones(2)}, ek.ShapeError, r"axis 1 of batch\['x'\]"),
+    ],
+)
+def test_a_path_that_leads_nowhere_is_named(argument, kind, message):
+    with pytest.raises(kind, match=message) as raised:
+        ek.op(lambda batch: batch, dynamic={"batch": {"x": (1,)}})(argument)
+    assert __file__ in str(raised.value)
+
+
+@pytest.mark.parametrize("read", [lambda x: x[1:] * x[:-1], lambda x: x[::2], lambda x: x[::-1] * x], ids=range(3))
+def test_the_gradient_of_a_shifted_read_is_no_scatter(read):
+    slope = ek.grad(lambda x: ek.sin(read(x)).sum())
+    dynamic = ek.op(slope, dynamic={"x": (0,)})
+    assert "scatter" not in dynamic.compile(normal(9, 3)).explain()
+    for size in (9, 0, 1, 2, 100):
+        np.testing.assert_allclose(dynamic(normal(size, 3)), slope.reference(normal(size, 3)), atol=1e-5)
+
+
+def test_no_task_of_attention_projects_the_whole_sequence():
+    def attention(x, w):
+        q, k, v = ((x @ part).reshape(*x.shape[:2], 6, -1).swapaxes(1, 2) for part in w)
+        return ek.nn.scaled_dot_product_attention(q, k, v)
+
+    op = ek.op(attention, dynamic={"x": (0, 1)})
+    plan = op.compile(ek.spec(("B", "T", 384)), [ek.spec((384, 384))] * 3, target="x86-64-v3").explain()
+    assert "keeps only [1, N1, 384]" not in plan and "keeps only [1, N1, 64]" not in plan
+
+
+def test_thousands_of_sizes_are_each_prepared_once(monkeypatch):
+    op, x, made = ek.op(lambda x: x[:1] + x[-1:], dynamic={"x": (0,)}), np.arange(2000.0), []
+    bind = Device.bind
+    monkeypatch.setattr(Device, "bind", lambda *args: made.append(1) or bind(*args))
+    for size in [*range(1, 2001)] * 2:
+        assert op(x[:size]) == size - 1
+    assert len(made) == 2000
+
+
+def test_a_full_table_of_launches_keeps_half():
+    table = {}
+    for key in range(100_000):
+        assert remember(table, key, key, arrays=1) == table[key]
+    assert 3000 < len(table) < 10_000

@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import einkern as ek
+from einkern.jit import overlap
 
 increment = ek.op(lambda x: x + 1)
 both = ek.op(lambda x: (x + 1, {"double": x * 2}))
@@ -137,3 +138,26 @@ def test_a_wrong_output_is_refused(out, error, message):
 def test_out_inside_an_op_is_refused():
     with pytest.raises(ek.TraceError, match="out="):
         ek.op(lambda x: increment(x, out=x))(numbers(2))
+
+
+def test_views_of_one_array_are_compared_once_and_again_when_they_move(monkeypatch):
+    op, cache, compared = ek.op(lambda past: [row[::-1] + 1 for row in past]), np.zeros((5, 4, 9)), []
+    may_overlap = overlap.may_overlap
+    monkeypatch.setattr(overlap, "may_overlap", lambda *pair: compared.append(1) or may_overlap(*pair))
+    past, counts = list(cache[:, :, :4]), []
+    for start in (4, 4, 2):  # the last overlaps the inputs, with the same shapes and strides
+        cache[...] = np.arange(cache.size).reshape(cache.shape)
+        want = cache[:, ::-1, :4] + 1
+        op(past, out=list(cache[:, :, start : start + 4]))
+        np.testing.assert_array_equal(cache[:, :, start : start + 4], want)
+        counts.append(len(compared))
+    assert 0 < counts[0] == counts[1] < counts[2]
+
+
+def test_a_read_only_twin_of_an_earlier_output_is_refused():
+    double, out = ek.op(lambda x: {"a": 2 * x, "b": 3 * x}), {"b": np.zeros(3), "a": np.zeros(3)}
+    for _ in range(2):
+        assert [part.tolist() for part in double(np.ones(3), out=out).values()] == [[3] * 3, [2] * 3]
+    out["a"].flags.writeable = False
+    with pytest.raises(ek.ShapeError, match="read-only"):
+        double(np.ones(3), out=out)

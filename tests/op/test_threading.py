@@ -1,4 +1,6 @@
+import gc
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,3 +149,96 @@ def test_exit_while_a_daemon_thread_is_running_an_op():
         threading.Thread(target=lambda: [square(a).max() for _ in iter(int, 1)], daemon=True).start()
     """
     assert processes.run(code) == "256.0"
+
+
+def test_a_new_size_and_a_new_op_do_not_wait_for_another_ops_trace():
+    double = ek.op(lambda x: 2 * x, dynamic={"x": (0,)})
+    double(np.ones(7))
+    with ThreadPoolExecutor(1) as other:
+
+        @ek.op
+        def waits(y):
+            assert other.submit(double, np.ones(555)).result(60).sum() == 1110
+            assert other.submit(ek.op(lambda x: x - 43), np.ones(2)).result(60).sum() == -84
+            return y
+
+        waits.reference(np.ones(1))
+
+
+def test_a_body_may_wait_for_a_thread_that_calls_its_own_op():
+    asked = []
+    with ThreadPoolExecutor(1) as other:
+
+        @ek.op
+        def increment(x):
+            if not asked:
+                asked.append(True)
+                assert other.submit(increment, np.ones(2)).result(60).tolist() == [2, 2]
+            return x + 1
+
+        assert increment(np.ones(2)).tolist() == [2, 2]
+
+
+def test_a_body_imports_what_another_thread_is_importing(tmp_path):
+    plugin = "import __main__, numpy, einkern\n__main__.importing.set()\n__main__.tracing.wait()\n"
+    (tmp_path / "plugin.py").write_text(plugin + "TABLE = einkern.nn.relu(numpy.ones(2))\n")
+    code = """
+        import threading
+        importing, tracing = threading.Event(), threading.Event()
+        threading.Thread(target=__import__, args=("plugin",)).start()
+        importing.wait()
+        print(ek.op(lambda x: tracing.set() or x * __import__("plugin").TABLE)(np.ones(2)).tolist())
+    """
+    assert processes.run(code, cwd=tmp_path) == "[1.0, 1.0]"
+
+
+def test_a_fork_does_not_wait_for_a_body():
+    code = """
+        import gc, os, threading
+        tracing, forked, parent = threading.Event(), threading.Event(), os.getpid()
+        f = ek.op(lambda x: (os.getpid() == parent and (tracing.set() or forked.wait()), x + 1)[1])
+        thread = threading.Thread(target=f, args=(np.ones(3),))
+        thread.start()
+        tracing.wait()
+        if not os.fork():
+            os._exit(int(f(np.ones(3))[0] != 2 or not gc.isenabled()))
+        forked.set()
+        thread.join()
+        print(os.wait()[1])
+    """
+    assert processes.run(code) == "0"
+
+
+def test_threads_that_compile_at_once_get_what_one_would():
+    def layer(size):
+        x = A[:size, :size]
+        return ek.op(lambda x: ek.nn.softmax(ek.tanh(x @ x.T) + x[::-1], -1)).compile(x, target="x86-64-v2").source
+
+    sizes, interval = [31, 32, 33, 34] * 2, sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            together = list(threads.map(layer, sizes))
+    finally:
+        sys.setswitchinterval(interval)
+    assert together == list(map(layer, sizes)) and gc.isenabled()
+
+
+def test_ctrl_c_is_never_swallowed_while_tracing():
+    code = """
+        import signal, sys
+        def forever(x):
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 1e-5)
+            for step in range(20_000):
+                (x[step % 3] * step + x[1:]).sum()  # nodes that die at once
+            return x
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        heard = 0
+        for attempt in range(300):
+            try:
+                ek.op(forever).reference(np.ones(4))
+            except KeyboardInterrupt:
+                heard += 1
+        print(heard, ek.op(lambda x: x + 1)(np.ones(1)))
+    """
+    assert processes.run(code) == "300 [2.]"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from einkern.codegen.cpu import assemble
-from einkern.runtime.executable import Allocation, Executable
+from einkern.runtime.executable import Executable, result_record
 from einkern.runtime.image import Image
 from einkern.runtime.targets import host_target
 
@@ -63,7 +63,7 @@ SCRATCH_BYTES = 1000
 def counter(tasks, workspace_bytes=0):
     """A function that launches `tasks` tasks, and returns how often each ran and the scratch that it last had."""
     image = Image(assemble(SOURCE, host_target()), workspace_bytes, SCRATCH_BYTES, parallel=True)
-    scratches = Allocation(np.dtype(np.int64), (tasks,), (8,))
+    scratches = result_record(np.dtype(np.int64), (tasks,), (8,))
     launch = Executable(image, 4, [], 1, 0).launcher([], [scratches], data_bytes=0, unwraps=True)
 
     def run(launches=1, sleep_us=0):

@@ -1,6 +1,6 @@
 """The CPU back end: a plan becomes LLVM IR text, and that text becomes object code."""
 
-from einkern.codegen.cpu.assembler import assemble, assembly_text
+from einkern.codegen.cpu.assembler import assemble
 from einkern.codegen.cpu.module import CLOCKS, emit_module
 
-__all__ = ["CLOCKS", "assemble", "assembly_text", "emit_module"]
+__all__ = ["CLOCKS", "assemble", "emit_module"]

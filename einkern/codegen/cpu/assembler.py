@@ -12,11 +12,6 @@ def assemble(source: str, target: Target) -> bytes:
     return bytes(machine_for(target).emit_object(parse(source)))
 
 
-def assembly_text(source: str, target: Target) -> str:
-    """The instructions that `assemble` encodes, for people."""
-    return str(machine_for(target).emit_assembly(parse(source)))
-
-
 def parse(source: str, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     # The global context would keep every constant of every module until the process ends.
     module = llvm.parse_assembly(source, context or llvm.create_context())

@@ -97,8 +97,6 @@ class _KernelPrinter:
             case gpu.Unrolled(axis, body):
                 self._line("#pragma unroll")
                 self._count(axis, "0", str(axis.extent), body)
-            case gpu.Recur(symbol, times, body):
-                self._count(symbol, "0", spell(times)[0].atom, body)
             case gpu.Bind(axis, value, body):
                 self._bind(axis, value, body)
             case gpu.Barrier(scope):

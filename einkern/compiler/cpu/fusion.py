@@ -18,7 +18,7 @@ from einkern.compiler.cpu.groups import Group
 from einkern.compiler.cpu.scan_fusion import as_one_group
 from einkern.compiler.measures import elements, known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of
-from einkern.compiler.sequencing import Nests
+from einkern.compiler.sequencing import Sequencer
 from einkern.ir import traverse
 from einkern.ir.nodes import Tensor
 
@@ -28,7 +28,7 @@ _MOST_MEMBERS = 24
 _MOST_CANDIDATES = 3
 
 
-def fuse(nests: Nests, blocker: Blocker) -> tuple[list[Item], list[Item]]:
+def fuse(nests: Sequencer, blocker: Blocker) -> tuple[list[Item], list[Item]]:
     """The kernels that run once, and those that run on each call."""
     steps = _Fuser(blocker, set()).run(nests.steps)
     return _Fuser(blocker, _read_by(nests.steps)).run(nests.prepare), steps

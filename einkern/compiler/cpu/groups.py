@@ -13,7 +13,7 @@ from functools import cached_property
 from einkern.compiler.cpu.bounds import Interval, Region, interval_of, most_blocks
 from einkern.compiler.cpu.loops import Tasks
 from einkern.compiler.measures import size_in_bytes
-from einkern.compiler.nests import Nest, tensors_of
+from einkern.compiler.nests import Nest
 from einkern.compiler.schedule import Blocking
 from einkern.ir.nodes import Axis, Expr, Load, Scan, Tensor
 
@@ -65,14 +65,10 @@ class Group:
         return found
 
     @cached_property
-    def in_memory(self) -> list[Tensor]:
-        """The tensors that are read or written outside scratch memory."""
-        private = {member.nest.tensor for member in self.members if not member.stored}
-        return [tensor for tensor in tensors_of(member.nest for member in self.members) if tensor not in private]
-
-    @cached_property
     def traffic(self) -> int:
-        return sum(map(size_in_bytes, self.in_memory))
+        """Bytes of the tensors that are read or written outside scratch memory."""
+        private = {member.nest.tensor for member in self.members if not member.stored}
+        return sum(map(size_in_bytes, {*self.reads, *(member.nest.tensor for member in self.members)} - private))
 
     def with_member(self, member: Member) -> Group:
         return Group((member, *self.members), scan=self.scan)

@@ -8,7 +8,6 @@ from einkern import progress
 from einkern.compiler.arena import Lifetimes, lay_out, use
 from einkern.compiler.cpu import hazards
 from einkern.compiler.cpu.blocking import Blocker
-from einkern.compiler.cpu.explain import describe
 from einkern.compiler.cpu.fusion import Item, fuse
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.cpu.loops import Piece, Span, Tasks, in_even_tiles, in_tiles, repeat, tails, tiles
@@ -17,11 +16,11 @@ from einkern.compiler.cpu.peeling import plain_tiles
 from einkern.compiler.cpu.planning import Planner
 from einkern.compiler.cpu.prefetch import bypasses_cache, find_streams
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
-from einkern.compiler.explain import flops
+from einkern.compiler.explain import flops, summary
 from einkern.compiler.lowering import Lowering
 from einkern.compiler.measures import known
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
-from einkern.compiler.schedule import Schedule
+from einkern.compiler.schedule import Schedule, Tiling
 from einkern.ir import affine, build
 from einkern.ir.canonical import Canonical
 from einkern.ir.loops import ALIGNMENT, Block, Buffer, Kernel
@@ -46,12 +45,10 @@ class CpuLowering(Lowering[Group]):
             return self._blocker.scheduled(item, schedule)
 
         super().__init__(nests.storage, *(list(map(scheduled, items)) for items in fuse(nests, self._blocker)))
+        self.private = {member.nest.tensor for group in self.groups for member in group.members if not member.stored}
 
     def nests(self, group: Group) -> Sequence[Nest]:
         return [member.nest for member in group.members]
-
-    def in_memory(self, group: Group) -> list[Tensor]:
-        return group.in_memory
 
     def elements(self, tensor: Tensor, shape: tuple[Extent, ...] | None = None) -> Extent:
         return self.storage.layout(tensor).arrange(shape or tensor.shape, tensor.dtype.size)[2]
@@ -62,10 +59,24 @@ class CpuLowering(Lowering[Group]):
     def canonical(self, group: Group) -> Canonical:
         return self._blocker.canonical(group)
 
-    def write(self, group: Group) -> Kernel:
-        writer = _KernelWriter(self, group)
+    def write(self, group: Group, names: dict[Tensor, str]) -> Kernel:
+        writer, scan = _KernelWriter(self, group), group.scan
         self.scratch_bytes = build.larger(self.scratch_bytes, writer.scratch.size)
-        return writer.write()
+        if scan:
+            body = repeat(scan.step.name, affine.index(scan.length), lambda step: writer.members({scan.step: step}))
+        else:
+            body = writer.members({})
+        lines = [str(group.blocking) + (f", through all {scan.length} steps of a scan" if scan else "")]
+        for nest in self.nests(group):
+            lines += [summary(nest, names), f"  {Tiling.of(nest, nest)}; about {nest.cycles:,.0f} cycles"]
+            if nest.role == "pack":
+                panel, is_frozen = self.storage.layout(nest.tensor).panel, self.storage.is_frozen(nest.tensor)
+                reason = "it never changes" if is_frozen else "its elements are read many times"
+                lines.append(f"  packed{f' in panels of {panel}' if panel else ''} because {reason}")
+            if nest.tensor in writer.shapes:
+                lines.append(f"  fused: a task keeps only {list(writer.shapes[nest.tensor])} of it, in scratch memory")
+        task, work = writer.tasks.task, (known(scan.length) if scan else 1) * sum(map(flops, self.nests(group)))
+        return Kernel(names[group.root.tensor], task, body, task.extent != 1, "\n".join(lines), work)
 
 
 class _KernelWriter:
@@ -80,17 +91,6 @@ class _KernelWriter:
             use(lifetimes, (tensor for tensor in tensors_of([member.nest]) if tensor in private), time)
         self.scratch = lay_out(lifetimes, lambda tensor: lowering.elements(tensor, self.shapes[tensor]), ALIGNMENT)
 
-    def write(self) -> Kernel:
-        group, task, scan = self.group, self.tasks.task, self.group.scan
-        if scan:
-            body = repeat(scan.step.name, affine.index(scan.length), lambda step: self._members({scan.step: step}))
-        else:
-            body = self._members({})
-        names = {tensor: self.buffers[tensor].name for tensor in tensors_of(m.nest for m in group.members)}
-        notes = describe(group, self.shapes, names, self.storage)
-        work = (known(scan.length) if scan else 1) * sum(flops(member.nest) for member in group.members)
-        return Kernel(names[group.root.tensor], task, body, task.extent != 1, notes, work, group.traffic)
-
     def _locate(self, tensor: Tensor, subscripts: Sequence[Expr]) -> tuple[Buffer, Expr]:
         if tensor not in self.spans:
             return self.buffers[tensor], self.storage.offset(tensor, subscripts)
@@ -102,7 +102,7 @@ class _KernelWriter:
     def _buffer(self, tensor: Tensor) -> Buffer:
         return self._locate(tensor, [affine.index(0)] * len(tensor.shape))[0]
 
-    def _members(self, values: dict[Expr, Expr]) -> Block:
+    def members(self, values: dict[Expr, Expr]) -> Block:
         members = self.group.members
         return tuple(statement for m in members for statement in self._member(m, m.nest.replacing(values)))
 

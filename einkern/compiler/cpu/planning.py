@@ -49,8 +49,7 @@ class Planner(Sequencer):
         listed = [operand for part in operands for operand in part]
 
         def options(every: bool) -> Iterator[Tiling]:
-            for cycles, tile, packed in choose_tiles(searches_for(nest, operands, storage, self.target, fixed), every):
-                tiled = replace(nest, tile=tile, cycles=cycles)
+            for tiled, packed in choose_tiles(searches_for(nest, operands, storage, self.target, fixed), every):
                 trial = Storage(storage.outputs, {**storage.layouts, **self._settled(tiled)}, storage.frozen)
                 yield Tiling.of(_order_loops(tiled, trial), nest, map(listed.index, packed))
 

@@ -8,7 +8,7 @@ from einkern.compiler.cpu.bounds import Region
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, known, length, size_in_bytes, volume
-from einkern.compiler.nests import Nest
+from einkern.compiler.nests import Nest, tensors_of
 from einkern.ir import affine, traverse
 from einkern.ir.dtypes import BOOL
 from einkern.ir.loops import ALIGNMENT, STREAMING_BYTES, Block, Buffer, Fetch, Prefetch, Write
@@ -23,7 +23,7 @@ def find_streams(member: Member, group: Group, storage: Storage, target: Target,
     if member.nest.reuses:
         return {}
     earlier = group.members[: group.members.index(member)]
-    near = {tensor for other in earlier for tensor in (other.nest.tensor, *(load.tensor for load, _ in other.reads))}
+    near = tensors_of(other.nest for other in earlier)
     touched = [(load.tensor, region) for load, region in member.reads]
     if member.stored and not streaming:
         touched.append((member.nest.tensor, member.written))

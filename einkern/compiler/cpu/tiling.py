@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from einkern.compiler import costs
 from einkern.compiler.cpu.candidates import Candidates
@@ -26,10 +25,7 @@ _NARROW = 8  # elements in a strip of columns so narrow that going down it takes
 _PLAIN_STEP, _TRANSPOSING_STEP = 256, 768  # the most instructions, once a tile is unrolled
 
 
-class Choice(NamedTuple):
-    cycles: float
-    tile: Tile
-    packed: list[Operand]
+Choice = tuple[Nest, list[Operand]]  # with its tile and cycles, and the operands that it packs
 
 
 def choose_tiles(searches: Sequence["TileSearch"], every: bool) -> list[Choice]:
@@ -38,9 +34,9 @@ def choose_tiles(searches: Sequence["TileSearch"], every: bool) -> list[Choice]:
         return [search.choice(sizes) for search in searches for sizes in search.tiles()]
     choices: list[Choice] = []
     for search in searches:
-        if all(search.least_cycles() < choice.cycles for choice in choices):
+        if all(search.least_cycles() < nest.cycles for nest, _ in choices):
             choices.append(search.choice(min(search.tiles(), key=search.cycles)))
-    return [min(choices, key=lambda choice: choice.cycles)]
+    return [min(choices, key=lambda choice: choice[0].cycles)]
 
 
 def searches_for(
@@ -59,6 +55,8 @@ def searches_for(
 
 class TileSearch:
     """The cost of a nest whose lanes lie along one given axis."""
+
+    period = 0  # as in `Tile`
 
     def __init__(self, model: CostModel, operands: Sequence[Sequence[Operand]]) -> None:
         self.model, self.operands, nest = model, operands, model.nest
@@ -88,14 +86,15 @@ class TileSearch:
         return (sizes for width in widths for sizes in candidates.of_width(width))
 
     def choice(self, sizes: dict[Axis, int]) -> Choice:
-        tile = Tile(sizes, self.vector, self.lanes)
+        tile = Tile(sizes, self.vector, self.lanes, self.period)
         unpacked = [operand for operand in self.operands[-1] if self.step and operand not in self.packed]
         setting = self.nest, tile, self.storage, self.target
         copied = [operand for operand in unpacked if is_better_copied(operand, *setting)]
         # An operand that jumps waits for memory at least as long as a copy of it would.
         slow = [operand for operand in unpacked if operand in copied or jumps(operand, *setting)]
         copying = sum(copying_cycles(operand, self.nest, tile, self.storage) for operand in slow)
-        return Choice((self.cycles(sizes) + self.packing + copying) * self._dispersal(), tile, self.packed + copied)
+        cycles = (self.cycles(sizes) + self.packing + copying) * self._dispersal()
+        return replace(self.nest, tile=tile, cycles=cycles), self.packed + copied
 
     def cycles(self, sizes: dict[Axis, int]) -> float:
         instances: dict[Axis, float] = {}
@@ -225,28 +224,23 @@ class _PolyphaseSearch(TileSearch):
 
     def __init__(self, model: CostModel, operands: Sequence[Sequence[Operand]], periods: dict[Axis, int]) -> None:
         assert model.vector
-        self.periods = {**periods, model.vector: periods.get(model.vector, 1)}
+        self.period = periods.get(model.vector, 1)
+        self.periods = {**periods, model.vector: self.period}
         super().__init__(model, operands)
 
     def tiles(self) -> Iterator[dict[Axis, int]]:
         assert self.vector
-        yield {**self.periods, self.vector: self.periods[self.vector] * self.lanes}
-
-    def choice(self, sizes: dict[Axis, int]) -> Choice:
-        assert self.vector
-        choice = super().choice(sizes)
-        return choice._replace(tile=replace(choice.tile, period=self.periods[self.vector]))
+        yield {**self.periods, self.vector: self.period * self.lanes}
 
     def _part(self, root: Expr, operands: Sequence[Operand], axes: tuple[Axis, ...]) -> Work:
-        assert self.vector
-        whole = [o for o in operands if self.periods[self.vector] == 1 and self.vector in o.value.axes]
+        whole = [o for o in operands if self.period == 1 and self.vector in o.value.axes]
         chosen = [operand for operand in whole if self._consider_packing(operand, axes)]
         packed = {value: operand for operand in chosen for value in self._phases(operand.value)}
         work = self.model.of(list(self._phases(root)), packed)
         for cycles in (work.compute, work.memory):
             for used in cycles:
                 cycles[used] /= math.prod(self.periods.get(axis, 1) for axis in used)
-        work.compute[frozenset(axes)] += 2 * costs.INSTRUCTION * (self.periods[self.vector] - 1)
+        work.compute[frozenset(axes)] += 2 * costs.INSTRUCTION * (self.period - 1)
         return work
 
     def _phases(self, root: Expr) -> Iterator[Expr]:

@@ -76,7 +76,7 @@ class Emitter:
     def recur(self, symbol: Symbol, times: Extent) -> AbstractContextManager[None]:
         self._recurring.add(symbol)
         end = self.lower(affine.index(times))
-        return self._nested(lambda body: (gpu.Recur(symbol, end, body),))
+        return self._nested(lambda body: (Loop(symbol, affine.index(0), end, body),))
 
     def bind(self, axis: Axis, value: Expr) -> AbstractContextManager[None]:
         """What follows is skipped where `value` is beyond `axis`."""

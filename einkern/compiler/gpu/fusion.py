@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.row_fusion import RowKernel, can_fuse_rows
-from einkern.compiler.nests import Nest, ScanLoop
-from einkern.ir.nodes import Scan, Tensor
+from einkern.compiler.nests import Nest, ScanLoop, tensors_of
+from einkern.ir.nodes import Scan
 
 _NEIGHBOURS = 8  # how many of the kernels before it a nest considers
 
@@ -19,14 +19,6 @@ Item: TypeAlias = Group | ScanLoop[Group]
 
 def members_of(group: Group) -> tuple[Nest, ...]:
     return group.members if isinstance(group, RowKernel) else (group,)
-
-
-def reads_of(group: Group) -> list[Tensor]:
-    return list(dict.fromkeys(load.tensor for nest in members_of(group) for load in nest.loads))
-
-
-def writes_of(group: Group) -> list[Tensor]:
-    return [nest.tensor for nest in members_of(group)]
 
 
 def fuse(nests: list[Nest | ScanLoop[Nest]], memory: Memory) -> list[Item]:
@@ -58,7 +50,8 @@ def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:
             break
         if isinstance(item, RowKernel) and not item.scan:
             candidates.append((position, item))
-        if nest.tensor in (*reads_of(item), *writes_of(item)) or not set(reads_of(nest)).isdisjoint(writes_of(item)):
+        members = members_of(item)
+        if nest.tensor in tensors_of(members) or any(member.tensor in tensors_of([nest]) for member in members):
             break
     for position, kernel in reversed(candidates):
         if joined := kernel.join(nest, memory):

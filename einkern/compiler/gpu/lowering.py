@@ -7,7 +7,7 @@ from einkern.compiler.gpu.accumulators import target_of
 from einkern.compiler.gpu.contractions import as_contraction
 from einkern.compiler.gpu.cooperative import Cooperative
 from einkern.compiler.gpu.emitter import Emitter
-from einkern.compiler.gpu.fusion import Group, fuse, members_of, reads_of, writes_of
+from einkern.compiler.gpu.fusion import Group, fuse, members_of
 from einkern.compiler.gpu.planning import Planner
 from einkern.compiler.gpu.row_fusion import RowKernel
 from einkern.compiler.gpu.scatters import Scattering
@@ -15,7 +15,7 @@ from einkern.compiler.gpu.split_reductions import split_for_blocks
 from einkern.compiler.gpu.tensor_cores import TensorCores
 from einkern.compiler.gpu.tiles import Tiles
 from einkern.compiler.lowering import Lowering
-from einkern.compiler.measures import length, size_in_bytes
+from einkern.compiler.measures import length
 from einkern.compiler.nests import Nest, tensors_of
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.inlining import inline_stages
@@ -33,21 +33,18 @@ class GpuLowering(Lowering[Group]):
     alignment = 256  # so that the accesses of a warp straddle no more lines than they must
 
     def __init__(self, program: Program, target: GpuTarget) -> None:
-        planner = Planner(program, target)
-        nests, self.memory, self.target = planner.run(), planner.memory, target
+        nests = Planner(program, target).run()
+        self.memory, self.target = nests.memory, target
         super().__init__(nests.storage, fuse(nests.prepare, self.memory), fuse(nests.steps, self.memory))
         self.memory.buffers = self.buffers
-        self.stored = set(self.storage.outputs)  # all but the tensors that never leave the registers of one kernel
+        stored = set(self.storage.outputs)
         for group in self.groups:
             kept = group.kept_in_registers() if isinstance(group, RowKernel) else set()
-            self.stored.update(tensor for tensor in reads_of(group) if tensor not in kept)
-            self.stored.update(t for t in writes_of(group) if t not in kept or not isinstance(t, Stage))
+            stored.update(t for t in tensors_of(members_of(group)) if t not in kept or not isinstance(t, Stage))
+        self.stored, self.private = stored, {nest.tensor for g in self.groups for nest in members_of(g)} - stored
 
     def nests(self, group: Group) -> Sequence[Nest]:
         return members_of(group)
-
-    def in_memory(self, group: Group) -> list[Tensor]:
-        return [tensor for tensor in tensors_of(members_of(group)) if tensor in self.stored]
 
     def elements(self, tensor: Tensor) -> Extent:
         return affine.product(*tensor.shape)
@@ -75,14 +72,13 @@ class GpuLowering(Lowering[Group]):
         scan = group.scan if isinstance(group, RowKernel) else None
         return canonical((type(group).__name__, members_of(group), scan and (scan.step, scan.length)), describe)
 
-    def write(self, group: Group) -> Kernel:
+    def write(self, group: Group, names: dict[Tensor, str]) -> Kernel:
         members, (code, how) = members_of(group), self._emit(group)
-        names = {tensor: self.buffers[tensor].name for tensor in tensors_of(members)}
         lines = [f"{code.block.extent} blocks of {length(code.thread)} threads: {how}"]
         for nest in members:
             lines.append(summary(nest, names) + ("" if nest.tensor in self.stored else "; fused, in registers"))
         kernel = code.finish(f"kernel{len(self._kernels) + 1}_{names[members[-1].tensor]}", "\n".join(lines))
-        return kernel._replace(flops=sum(map(flops, members)), traffic=sum(map(size_in_bytes, self.in_memory(group))))
+        return kernel._replace(flops=sum(map(flops, members)))
 
     def _emit(self, group: Group) -> tuple[Emitter, str]:
         memory = self.memory

@@ -46,8 +46,6 @@ class Memory:
         return array.strides if array else build.dense_strides(tensor.shape, self.storage.layout(tensor).order)
 
     def offset(self, access: Load) -> Expr:
-        if self.storage.array(access.tensor):
-            return self.storage.offset(access.tensor, access.subscripts)
         return affine.add(*map(scale, access.subscripts, self.strides(access.tensor)))
 
     def is_same_place(self, first: Load, second: Load) -> bool:

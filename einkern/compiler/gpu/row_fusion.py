@@ -18,7 +18,7 @@ from einkern.compiler.gpu.cooperative import reads_along_reduction
 from einkern.compiler.gpu.emitter import THREADS, Emitter, at
 from einkern.compiler.gpu.memory import Memory, power_of_two, unravel
 from einkern.compiler.measures import ceil_div, elements, extent_of, is_static, known, length, round_up, volume
-from einkern.compiler.nests import Nest
+from einkern.compiler.nests import Nest, tensors_of
 from einkern.ir import affine, build, traverse
 from einkern.ir.gpu import VECTOR_BYTES, WARP, Barrier
 from einkern.ir.nodes import Axis, Expr, Extent, Load, Scan, Tensor
@@ -87,7 +87,7 @@ class RowKernel:
         if len(joined.members) > _MOST_MEMBERS or not joined._has_one_shape() or not joined._is_private(memory):
             return None
         # Strangers may share a launch, but must not be bent to each other's rows.
-        known_here = {t for member in self.members for t in (member.tensor, *(load.tensor for load in member.loads))}
+        known_here = tensors_of(self.members)
         shared = [load.tensor for load in nest.loads if load.tensor in known_here]
         is_related = any(
             elements(t) >= known(joined.points) or any(m.tensor is t for m in self.members) for t in shared

@@ -1,7 +1,5 @@
 """Splits a long reduction with few outputs into two passes, so that the first has blocks for every processor."""
 
-from dataclasses import replace
-
 from einkern.compiler.gpu.contractions import as_contraction
 from einkern.compiler.gpu.cooperative import reads_along_reduction
 from einkern.compiler.gpu.emitter import PROCESSORS
@@ -11,25 +9,23 @@ from einkern.compiler.gpu.row_fusion import LONGEST_HELD_ROW
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, volume
 from einkern.compiler.nests import Nest, Reduction
+from einkern.compiler.passes import local_pass
 from einkern.compiler.passes.split_reductions import in_chunks, split_scatter
-from einkern.ir import traverse
-from einkern.ir.nodes import Load, Node, Program, Scatter, Stage
+from einkern.ir.nodes import Load, Node, Scatter, Stage
 
 _BLOCKS = 3 * PROCESSORS
 _TILE_SIDE = 64  # of a typical block of a contraction
 _COLUMNS = 32  # outputs in a typical block of a reduction that runs across rows
 
 
-def split_for_blocks(program: Program) -> Program:
-    def rule(node: Node, _: Node) -> Node | None:
-        if isinstance(node, Stage) and node.over:
-            return _split_stage(node)
-        # Chunks grow with the result, so those of a dynamic one would be nearly all padding at small sizes.
-        if isinstance(node, Scatter) and all(isinstance(size, int) for size in node.shape):
-            return split_scatter(node)
-        return None
-
-    return replace(program, results=traverse.rewrite(program.results, rule))
+@local_pass
+def split_for_blocks(node: Node) -> Node | None:
+    if isinstance(node, Stage) and node.over:
+        return _split_stage(node)
+    # Chunks grow with the result, so those of a dynamic one would be nearly all padding at small sizes.
+    if isinstance(node, Scatter) and all(isinstance(size, int) for size in node.shape):
+        return split_scatter(node)
+    return None
 
 
 def _split_stage(stage: Stage) -> Stage | None:

@@ -9,18 +9,10 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from einkern.compiler import costs
-from einkern.compiler.measures import (
-    elements,
-    known,
-    length,
-    nominal_stride,
-    reads_each_once,
-    total_instructions,
-    volume,
-)
-from einkern.compiler.passes.inlining import zero_outside
+from einkern.compiler.measures import copied_by, elements, known, length, nominal_stride, total_instructions, volume
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Affine, Array, Axis, Expr, Extent, Load, Node, Program, Scan, Stage, Symbol, Tensor
+from einkern.ir.traverse import zero_outside
 
 # An axis splits by less than this only to expose reuse in a reduction, or to follow one that it may finish.
 # Otherwise the pieces are too short for a vector, and a shuffle or a scalar does the dividing.
@@ -159,13 +151,11 @@ def normalise_axes(program: Program) -> Program:
 
 def _without_copies(result: Tensor, output: Array, taken: Container[Tensor]) -> tuple[Tensor, Array]:
     """If `result` only transposes another stage, that stage and a view of the output that it can write."""
-    match result:
-        case Stage(axes, (), None, Load(Stage() as source, subscripts) as load) if source not in taken:
-            if reads_each_once(load, axes):
-                stride: dict[Expr, Extent] = dict(zip(axes, output.strides, strict=True))
-                strides = tuple(stride[subscript] for subscript in subscripts)
-                return source, Array(output.slot, output.dtype, source.shape, strides, False)
-    return result, output
+    load = copied_by(result)
+    if not (load and isinstance(result, Stage) and isinstance(source := load.tensor, Stage)) or source in taken:
+        return result, output
+    stride: dict[Expr, Extent] = dict(zip(result.axes, output.strides, strict=True))
+    return source, Array(output.slot, output.dtype, source.shape, tuple(stride[s] for s in load.subscripts), False)
 
 
 def _inherited_names(stage: Stage) -> dict[Expr, str]:

@@ -5,9 +5,8 @@ t[m, n] = sum(r) a[m, r] * b[r, n]     becomes    u[i, j] = tanh(s[i, j]) + exp(
 u[i, j] = tanh(s[i, j]) + exp(t[i, j])
 """
 
-from dataclasses import replace
-
-from einkern.ir import scans, traverse
+from einkern.compiler.passes import rewritten
+from einkern.ir import scans
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.nodes import Node, Program, Scan, Scatter, Stage, Symbol, Tensor
 
@@ -18,7 +17,7 @@ def merge_common_subexpressions(program: Program) -> Program:
     def rule(node: Node, _: Node) -> Node | None:
         return first.setdefault(definition(node), node) if isinstance(node, Stage | Scatter | Scan) else None
 
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    return rewritten(program, rule)
 
 
 def definition(node: Stage | Scatter | Scan) -> Canonical:

@@ -5,7 +5,7 @@ The merged stage has one more axis, which selects the term. A register tile unro
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from einkern.compiler.measures import instructions, volume
 from einkern.compiler.packing import find_operands
@@ -45,17 +45,8 @@ def merge_sibling_reductions(program: Program) -> Program:
 
     # Each becomes a reader of the merged stage first, so that what the terms read is rewritten like anything else.
     stages = {id(merged): _merge(merged) for _, merged in plans.values()}
-    done: dict[Node, Any] = {}
-
-    def successors(node: Node) -> tuple[Node, ...]:
-        return (readers[node],) if node in readers else node.children
-
-    readers = {old: _reader(sibling, merged, stages[id(merged)]) for old, (sibling, merged) in plans.items()}
-    for node in traverse.postorder(list[Node](program.results), successors):
-        children = tuple([done[child] for child in successors(node)])
-        same = children == node.children
-        done[node] = children[0] if node in readers else node if same else traverse.with_children(node, children)
-    return replace(program, results=tuple(done[result] for result in program.results))
+    readers: dict[Node, Node] = {old: _reader(one, merged, stages[id(merged)]) for old, (one, merged) in plans.items()}
+    return replace(program, results=traverse.rewrite(program.results, lambda *_: None, readers))
 
 
 def _families(program: Program) -> list[list[_Sibling]]:

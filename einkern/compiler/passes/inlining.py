@@ -1,23 +1,24 @@
 """Fuses elementwise stages into their readers, unless that would repeat too much work."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from einkern.compiler import costs
 from einkern.compiler.measures import (
+    copied_by,
     elements,
     expressions_of,
     has_reuse,
     is_total,
     readers,
-    reads_each_once,
     total_instructions,
     volume,
 )
+from einkern.compiler.passes import rewritten
 from einkern.compiler.passes.materialise import LONGEST_CHAIN
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Apply, Expr, Load, Node, Program, Stage, Tensor
 from einkern.ir.operators import OPERATORS
+from einkern.ir.traverse import zero_outside
 
 _SMALL = 1 << 16  # elements that may be stored whatever they are made from
 
@@ -26,7 +27,7 @@ def inline_stages(program: Program) -> Program:
     used_by = readers(program.results)
     reductions_read_once: set[Tensor] = set()
     bodies: dict[Node, Expr] = {}
-    returned = {*program.results, *filter(None, map(_copied_by, program.results))}
+    returned = {*program.results, *(load.tensor for load in map(copied_by, program.results) if load)}
 
     def rule(node: Node, original: Node) -> Node | None:
         if isinstance(node, Stage) and isinstance(original, Stage):
@@ -47,28 +48,7 @@ def inline_stages(program: Program) -> Program:
             return zero_outside(build.inside(node.subscripts, node.tensor.shape), body) if node.guarded else body
         return None
 
-    return replace(program, results=traverse.rewrite(program.results, rule))
-
-
-def guard_loads(body: Expr) -> Expr:
-    """`body`, safe to evaluate at points that it was not written for."""
-    return traverse.transform(
-        body, lambda node, _: build.load(node.tensor, node.subscripts, True) if isinstance(node, Load) else None
-    )
-
-
-def zero_outside(condition: Expr, body: Expr) -> Expr:
-    body = guard_loads(body)
-    if isinstance(body, Load) and build.inside(body.subscripts, body.tensor.shape) is condition:
-        return body
-    return build.where(condition, body, build.const(0, body.dtype))
-
-
-def _copied_by(result: Tensor) -> Tensor | None:
-    match result:
-        case Stage(axes, (), None, Load(source) as load) if reads_each_once(load, axes):
-            return source
-    return None
+    return rewritten(program, rule)
 
 
 def _worth_storing(stage: Stage, users: list[Node | None], reductions_read_once: set[Tensor]) -> bool:

@@ -1,8 +1,7 @@
 """Makes a stage of each value that several stages use, so that inlining alone decides what is recomputed."""
 
-from dataclasses import replace
-
 from einkern.compiler.measures import expressions_of, instructions
+from einkern.compiler.passes import rewritten
 from einkern.ir import build, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Stage
 from einkern.ir.operators import OPERATORS
@@ -26,7 +25,7 @@ def materialise_shared_values(program: Program) -> Program:
             axes.sort(key=lambda axis: next(n for n, s in enumerate(model.subscripts) if axis in s.axes))
         return build.load(build.elementwise(axes, node), axes)
 
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    return rewritten(program, rule)
 
 
 def _find_shared(order: list[Node]) -> tuple[set[Node], dict[Node, tuple[Axis, ...]]]:

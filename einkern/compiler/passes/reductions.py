@@ -2,67 +2,58 @@
 
 import itertools
 from collections import Counter
-from dataclasses import replace
 from functools import partial, reduce
 
 from einkern.compiler.measures import elements, has_reuse, is_static, length, readers, total_instructions, volume
+from einkern.compiler.passes import local_pass, rewritten
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Stage, Tensor, identity_of
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Stage, identity_of
 
 _FEW_TERMS, _CHEAP_TERM = 4, 12
 
 
-def drop_trivial_reductions(program: Program) -> Program:
+@local_pass
+def drop_trivial_reductions(node: Node) -> Node | None:
     """Removes reductions over one element or none, and reads of empty tensors."""
-
-    def rule(node: Node, _: Node) -> Node | None:
-        if isinstance(node, Load) and elements(node.tensor) == 0:
-            return build.const(0, node.dtype)
-        if not isinstance(node, Stage) or node.combiner is None or volume(node.over) > 1:
-            return None
-        if volume(node.over) == 0:
-            return build.elementwise(node.axes, build.const(identity_of(node.combiner, node.dtype), node.dtype))
-        zeros = {axis: build.const(0, axis.dtype) for axis in node.over}
-        return build.elementwise(node.axes, traverse.substitute(node.body, zeros))
-
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    if isinstance(node, Load) and elements(node.tensor) == 0:
+        return build.const(0, node.dtype)
+    if not isinstance(node, Stage) or node.combiner is None or volume(node.over) > 1:
+        return None
+    if volume(node.over) == 0:
+        return build.elementwise(node.axes, build.const(identity_of(node.combiner, node.dtype), node.dtype))
+    zeros = {axis: build.const(0, axis.dtype) for axis in node.over}
+    return build.elementwise(node.axes, traverse.substitute(node.body, zeros))
 
 
-def unroll_short_reductions(program: Program) -> Program:
+@local_pass
+def unroll_short_reductions(node: Node) -> Node | None:
     """Spells out reductions of a few terms, which can then fuse with their readers. Contractions stay as they are."""
-
-    def rule(node: Node, _: Node) -> Node | None:
-        if not isinstance(node, Stage) or node.combiner is None or not is_static(*node.over):
-            return None
-        is_product = isinstance(node.body, Apply) and node.body.op == "mul"
-        if volume(node.over) > _FEW_TERMS or total_instructions(node.body) > _CHEAP_TERM:
-            return None
-        grows = all(2 * elements(load.tensor) < elements(node) for load in traverse.loads(node.body))
-        if grows or (is_product and has_reuse(node.body, (*node.axes, *node.over))):
-            return None
-        points = itertools.product(*(map(affine.index, range(length(axis))) for axis in node.over))
-        terms = [traverse.substitute(node.body, dict(zip(node.over, point, strict=True))) for point in points]
-        return build.elementwise(node.axes, reduce(partial(build.apply, node.combiner), terms))
-
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    if not isinstance(node, Stage) or node.combiner is None or not is_static(*node.over):
+        return None
+    is_product = isinstance(node.body, Apply) and node.body.op == "mul"
+    if volume(node.over) > _FEW_TERMS or total_instructions(node.body) > _CHEAP_TERM:
+        return None
+    grows = all(2 * elements(load.tensor) < elements(node) for load in traverse.loads(node.body))
+    if grows or (is_product and has_reuse(node.body, (*node.axes, *node.over))):
+        return None
+    points = itertools.product(*(map(affine.index, range(length(axis))) for axis in node.over))
+    terms = [traverse.substitute(node.body, dict(zip(node.over, point, strict=True))) for point in points]
+    return build.elementwise(node.axes, reduce(partial(build.apply, node.combiner), terms))
 
 
-def gather_sparse_scatters(program: Program) -> Program:
+@local_pass
+def gather_sparse_scatters(node: Node) -> Node | None:
     """A scatter that adds at most once to each place is a selection, which can fuse with its readers."""
-
-    def rule(node: Node, _: Node) -> Node | None:
-        if not isinstance(node, Scatter) or not all(axis in node.subscripts for axis in node.over):
-            return None
-        axes = build.fresh_axes(node.shape)
-        values = {old: axes[node.subscripts.index(old)] for old in node.over}
-        if any(old.extent != new.extent for old, new in values.items()):
-            return None
-        places = (traverse.substitute(subscript, values) for subscript in node.subscripts)
-        hit = build.all_of(build.apply("eq", *pair) for pair in zip(axes, places, strict=True))
-        body = build.where(hit, traverse.substitute(node.body, values), build.const(0, node.dtype))
-        return build.elementwise(axes, body)
-
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    if not isinstance(node, Scatter) or not all(axis in node.subscripts for axis in node.over):
+        return None
+    axes = build.fresh_axes(node.shape)
+    values = {old: axes[node.subscripts.index(old)] for old in node.over}
+    if any(old.extent != new.extent for old, new in values.items()):
+        return None
+    places = (traverse.substitute(subscript, values) for subscript in node.subscripts)
+    hit = build.all_of(build.apply("eq", *pair) for pair in zip(axes, places, strict=True))
+    body = build.where(hit, traverse.substitute(node.body, values), build.const(0, node.dtype))
+    return build.elementwise(axes, body)
 
 
 def merge_nested_reductions(program: Program) -> Program:
@@ -75,7 +66,7 @@ def merge_nested_reductions(program: Program) -> Program:
                     return _merge(outer, inner, subscripts)
         return None
 
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    return rewritten(program, rule)
 
 
 def _merge(outer: Stage, inner: Stage, subscripts: tuple[Expr, ...]) -> Stage | None:
@@ -90,20 +81,14 @@ def _merge(outer: Stage, inner: Stage, subscripts: tuple[Expr, ...]) -> Stage | 
     return Stage(outer.axes, (*outer.over, *over), outer.combiner, body)
 
 
-def regroup_products(program: Program) -> Program:
+@local_pass
+def regroup_products(stage: Node) -> Node | None:
     """In a sum of products with reuse, moves common factors out and multiplies like with like.
 
     What is left at each point is then one multiply-add of two operands that can each be packed.
     """
-
-    def rule(node: Node, _: Node) -> Node | None:
-        is_sum = isinstance(node, Stage) and node.combiner == "add" and node.dtype.is_float
-        return _regroup(node) if is_sum and isinstance(node, Stage) else None
-
-    return replace(program, results=traverse.rewrite(program.results, rule))
-
-
-def _regroup(stage: Stage) -> Tensor | None:
+    if not isinstance(stage, Stage) or stage.combiner != "add" or not stage.dtype.is_float:
+        return None
     factors, divisors = _factors(stage)
     common = [factor for factor in factors if factor.axes.isdisjoint(stage.over)]
     varying = [factor for factor in factors if not factor.axes.isdisjoint(stage.over)]

@@ -8,26 +8,24 @@ has had, so it adds in float64 and rounds once:
 """
 
 import math
-from dataclasses import replace
 
 from einkern.compiler.measures import LONGEST_CONTRACTION, is_static
+from einkern.compiler.passes import local_pass
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 from einkern.ir.interpreter import interpret
-from einkern.ir.nodes import Load, Node, Program, Scatter, Symbol
+from einkern.ir.nodes import Load, Node, Scatter, Symbol
 
 _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
 
-def widen_long_scatters(program: Program) -> Program:
-    def rule(node: Node, _: Node) -> Node | None:
-        if not isinstance(node, Scatter) or node.dtype is not FLOAT32 or _most_terms(node) <= LONGEST_CONTRACTION:
-            return None
-        wide = Scatter(node.shape, node.over, node.subscripts, build.cast(node.body, FLOAT64))
-        axes = build.fresh_axes(node.shape)
-        return build.elementwise(axes, build.cast(build.load(wide, axes), FLOAT32))
-
-    return replace(program, results=traverse.rewrite(program.results, rule))
+@local_pass
+def widen_long_scatters(node: Node) -> Node | None:
+    if not isinstance(node, Scatter) or node.dtype is not FLOAT32 or _most_terms(node) <= LONGEST_CONTRACTION:
+        return None
+    wide = Scatter(node.shape, node.over, node.subscripts, build.cast(node.body, FLOAT64))
+    axes = build.fresh_axes(node.shape)
+    return build.elementwise(axes, build.cast(build.load(wide, axes), FLOAT32))
 
 
 def _most_terms(scatter: Scatter) -> int:

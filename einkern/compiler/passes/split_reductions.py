@@ -4,13 +4,12 @@ That one rewrite runs a reduction with few outputs in parallel, and keeps the op
 cache. Chunks follow from shapes alone, so the result is the same on any number of threads.
 """
 
-from dataclasses import replace
-
 from einkern.compiler import costs
 from einkern.compiler.measures import elements, has_reuse, is_static, is_total, length, nominal_stride, volume
-from einkern.compiler.passes.inlining import guard_loads, zero_outside
+from einkern.compiler.passes import rewritten
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Axis, Extent, Node, Program, Scatter, Stage, Tensor, identity_of
+from einkern.ir.traverse import guard_loads, zero_outside
 
 _TALLEST_STRIP, _STRIP_WIDTH = 1024, 32
 
@@ -23,7 +22,7 @@ def split_long_reductions(program: Program) -> Program:
             return _split_stage(node, original in spread)
         return split_scatter(node) if isinstance(node, Scatter) else None
 
-    return replace(program, results=traverse.rewrite(program.results, rule))
+    return rewritten(program, rule)
 
 
 def _spread_out(program: Program) -> set[Tensor]:

@@ -95,14 +95,8 @@ class _Gpu(Device):
         executable = sources.load(variant, results, (target, driver), link)
         return launch, executable.image.hazards
 
-    def outline(self, item: Any) -> NumpyArray | None:
-        return arrays.outline(item) if isinstance(item, DeviceArray) else None
-
-    def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return [array._address for array in arrays]
-
-    def output_layout(self, output: Any) -> Layout:
-        return _layout(output)
+    def outlines(self, given: Leaves) -> Leaves:
+        return tuple([arrays.outline(x).view(x.dtype) if isinstance(x, DeviceArray) else x for x in given])
 
     def empty(self, layout: Layout) -> DeviceArray:
         return self._place.empty(layout)

@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -177,21 +178,8 @@ class _Stored(torch.autograd.Function):
 _apply_stored: Callable[..., Any] = super(torch.autograd.Function, _Stored).apply
 
 
-class _Job:
-    """Takes a flat op into `_Recomputed`, and brings out the structure of its results."""
-
-    structure: Hashable
-
-    def __init__(self, flat: FlatOp) -> None:
-        self.flat = flat
-
-    def flattened(self, results: Any) -> tuple[Any, ...]:
-        leaves, self.structure = flatten(results)
-        return tuple(leaves)
-
-
 def _recomputing(flat: FlatOp, leaves: Leaves) -> Any:
-    job = _Job(flat)
+    job = SimpleNamespace(flat=flat)  # it also brings out the structure of the results
     results = _Recomputed.apply(job, *leaves)  # type: ignore[no-untyped-call]
     return unflatten(job.structure, results)
 
@@ -200,8 +188,9 @@ class _Recomputed(torch.autograd.Function):
     """For `torch.func` and forward mode. It saves only the inputs, and each of its rules is another op."""
 
     @staticmethod
-    def forward(job: _Job, *leaves: Any) -> Any:
-        return job.flattened(_run(job.flat, leaves))
+    def forward(job: Any, *leaves: Any) -> Any:
+        results, job.structure = flatten(_run(job.flat, leaves))
+        return tuple(results)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -225,6 +214,6 @@ class _Recomputed(torch.autograd.Function):
         return tuple(call(ctx.flat.derived(derived.pushforward, given), (*leaves, *chosen(tangents[1:], given))))
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], job: _Job, *leaves: Any) -> Any:
-        results = job.flattened(call(job.flat.derived(derived.batched, in_dims[1:]), leaves))
-        return results, (0,) * len(results)
+    def vmap(info: Any, in_dims: tuple[int | None, ...], job: Any, *leaves: Any) -> Any:
+        results, job.structure = flatten(call(job.flat.derived(derived.batched, in_dims[1:]), leaves))
+        return tuple(results), (0,) * len(results)

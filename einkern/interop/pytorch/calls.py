@@ -6,14 +6,7 @@ import torch
 from torch import is_grad_enabled
 from torch.utils.dlpack import from_dlpack
 
-from einkern.interop.pytorch.autograd import (
-    SYMBOLIC_NUMBERS,
-    assembler,
-    call,
-    layouts_of,
-    recorder,
-    wanted_among,
-)
+from einkern.interop.pytorch.autograd import SYMBOLIC_NUMBERS, assembler, call, layouts_of, recorder, wanted_among
 from einkern.interop.pytorch.memory import as_numpy, as_tensor, layout_of_tensor
 from einkern.interop.pytorch.private import (
     dispatch_modes,

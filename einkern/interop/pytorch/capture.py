@@ -76,7 +76,7 @@ def _is_exporting() -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _keep_op(name: str, identity: int) -> None:
-    _kept[name] = LIVE_OPS[identity]
+    _kept[name] = LIVE_OPS[identity]()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -6,33 +6,24 @@ It is JSON that describes the work by content, since Inductor's cache and other 
 import hashlib
 import itertools
 import json
-import weakref
-from collections.abc import Sequence
-from typing import Any, Protocol
-
-import torch
+from typing import Any
 
 from einkern.ir.canonical import fingerprint
+from einkern.jit.memo import hold_weakly
 from einkern.jit.variant import Variant
 
 _DIGITS = 32
 _serials = itertools.count()
 
 
-class Callee(Protocol):
-    @property
-    def is_current(self) -> bool: ...
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]: ...
-    def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]: ...
+# Weak references, each to a `Runner` or a `Node`.
+CALLEES: dict[str, Any] = {}
 
 
-CALLEES: weakref.WeakValueDictionary[str, Callee] = weakref.WeakValueDictionary()
-
-
-def handle_for(callee: Callee, content: dict[str, Any]) -> str:
+def handle_for(callee: object, content: dict[str, Any]) -> str:
     """A serial number tells apart two ops with equal content, each of which has its own lines and lifetime."""
     handle = json.dumps({**content, "serial": next(_serials)})
-    CALLEES[handle] = callee
+    hold_weakly(CALLEES, handle, callee)
     return handle
 
 

@@ -13,9 +13,11 @@ from einkern.interop import derived
 from einkern.interop.derived import chosen, spread
 from einkern.interop.pytorch import nodes, saving
 from einkern.interop.pytorch.autograd import by_partition, has_tangent, layouts_of, wanted_among
-from einkern.interop.pytorch.handles import CALLEES, Callee
+from einkern.interop.pytorch.handles import CALLEES
 from einkern.interop.pytorch.nodes import Node
 from einkern.interop.pytorch.private import below_autograd
+from einkern.interop.pytorch.runner import Runner
+from einkern.jit.memo import hold_weakly
 from einkern.runtime import cache
 
 
@@ -58,8 +60,8 @@ class _InGraph(torch.autograd.Function):
         return None, *spread(nodes.call(pullback, (*tensors, *seeds), layouts + layouts_of(seeds), serve), wanted)
 
 
-def _callee(handle: str) -> Callee:
-    callee = CALLEES.get(handle)
+def _callee(handle: str) -> Runner | Node:
+    callee: Runner | Node | None = (held := CALLEES.get(handle)) and held()
     if callee is None or not callee.is_current:
         try:
             saved = json.loads(handle)
@@ -68,7 +70,7 @@ def _callee(handle: str) -> Callee:
                 f"einkern 0.1 knew an op in a graph only by a number, {handle}; make the graph again"
             ) from None
         try:
-            callee = CALLEES[handle] = _restored(saved)
+            hold_weakly(CALLEES, handle, callee := _restored(saved))
         except ValueError as problem:
             raise EinkernError(f"this graph calls the op {saved['op']}, which cannot be found: {problem}") from None
     return callee

@@ -6,7 +6,7 @@ Symbols only give the shapes of the results. When the graph runs, the op does wh
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -25,6 +25,7 @@ from einkern.jit.dynamic import LONGEST
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.layout import Layout, Layouts, dense_strides
 from einkern.jit.memo import remember
+from einkern.jit.unification import with_most
 from einkern.jit.variant import Variant
 from einkern.language.sites import error
 from einkern.runtime.native import native
@@ -57,7 +58,9 @@ class Node:
         self.flat, self.layouts, self.axes, self._serve = flat, layouts, axes, serve
         self._generation = flat.generation
         self._example = flat.variant(layouts)
-        self.model = self._most_general()
+        # A size that the body cannot do without, as when it gives it to NumPy, is fixed at its hint.
+        numbers = sorted({number for each in axes for number in each if number is not None})
+        self.model = cast(Variant, with_most(self._traced, numbers))
         self._launches: dict[bytes | None, Run] = {}
 
     @property
@@ -127,41 +130,18 @@ class Node:
         places = [pair for layout, tensor in pairs for pair in zip(layout.extents or (), tensor.shape, strict=False)]
         return {extent: size for extent, size in reversed(places) if isinstance(extent, Symbol)}
 
-    def _most_general(self) -> Variant:
-        """A size that the body cannot do without, as when it gives it to NumPy, is fixed at its hint."""
-        numbers = sorted({number for axes in self.axes for number in axes if number is not None})
-        if numbers and (model := self._traced(numbers)):
-            return model
-        model, kept = self._at_hints(), list[int]()
-        for number in numbers:
-            if (wider := [*kept, number]) != numbers and (more := self._traced(wider)):  # all of them failed above
-                model, kept = more, wider
-        return model
-
-    def _at_hints(self) -> Variant:
-        example = self._example
-        return example if example.general is example else example.at(self.layouts)
-
     def _traced(self, numbers: Sequence[int]) -> Variant | None:
-        example = self._example
-        hints = {
-            n: size
-            for x, axes in zip(self.layouts, self.axes, strict=True)
-            for n, size in zip(axes, x.shape, strict=True)
-        }
+        example, pairs = self._example, list(zip(self.layouts, self.axes, strict=True))
+        if not numbers:
+            return example if example.general is example else example.at(self.layouts)
+        hints = {n: size for layout, axes in pairs for n, size in zip(axes, layout.shape, strict=True)}
         symbols: dict[int | None, Symbol] = {n: Symbol(f"N{n}", (0, max(LONGEST, hints[n])), hints[n]) for n in numbers}
-        patterns = tuple(
-            layout.with_extents([symbols.get(n, size) for n, size in zip(axes, layout.shape, strict=True)])
-            for layout, axes in zip(self.layouts, self.axes, strict=True)
+        patterns = tuple(layout.with_extents([*map(symbols.get, axes, layout.shape)]) for layout, axes in pairs)
+        model = Variant(
+            example.name, functools.partial(self.flat.record, specialises=True), patterns, example.texts, ""
         )
-        with contextlib.suppress(Exception):  # the body may object to a symbol in any way
-            model = Variant(
-                example.name, functools.partial(self.flat.record, specialises=True), patterns, example.texts, ""
-            )
-            results = [result.at(model.sizes) for result in model.results]
-            if (model.structure, _types(results)) == (example.structure, _types(example.results)):
-                return model
-        return None
+        results = [result.at(model.sizes) for result in model.results]
+        return model if (model.structure, _types(results)) == (example.structure, _types(example.results)) else None
 
 
 def _types(layouts: Sequence[Layout]) -> list[Any]:

@@ -51,7 +51,7 @@ def candidates(address: dict[str, Any]) -> Iterator[tuple[FlatOp, Layouts]]:
         raise ValueError(address.get("obstacle", "only torch.export and torch.jit.trace make graphs that can be saved"))
     entry = Entry(**address["entry"])
     reason = f"no op here is called {address['qualname']}; make it before the graph runs"
-    ops = [op for op in list(LIVE_OPS.values()) if _qualname(op) == address["qualname"]]
+    ops = [op for held in list(LIVE_OPS.values()) if (op := held()) and _qualname(op) == address["qualname"]]
     try:
         ops = [names.find_op(entry.name), *ops] if entry.name else ops
     except ValueError as problem:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,7 +14,7 @@ from einkern.ir.dtypes import DTYPES, DType
 from einkern.runtime import records
 from einkern.runtime.cuda.driver import DEFAULT_STREAM, Driver, Stream
 from einkern.runtime.cuda.pool import pool_of
-from einkern.runtime.native import open_capsule
+from einkern.runtime.native import open_capsule, view_at
 
 LEGACY_STREAM = 1  # what both protocols call the default stream
 _NO_SYNCHRONISATION = -1
@@ -115,11 +114,9 @@ def stream_named(number: int | None) -> Stream:
     return DEFAULT_STREAM if number in (None, LEGACY_STREAM) else number
 
 
-def outline(array: DeviceArray) -> np.ndarray[Any, Any]:
+def outline(array: DeviceArray) -> Any:
     address = array._address or array.itemsize  # an empty array may have none, which NumPy refuses
-    interface = {"version": 3, "shape": array.shape, "strides": array.strides, "data": (address, not array._writable)}
-    holder = SimpleNamespace(__array_interface__=interface | {"typestr": f"<u{array.itemsize}"}, array=array)
-    return np.asarray(holder).view(_Outline)
+    return view_at(address, array.itemsize, array.shape, array.strides, array._writable, array).view(_Outline)
 
 
 def empty(

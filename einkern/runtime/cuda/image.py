@@ -49,15 +49,8 @@ class GpuImage(NamedTuple):
         cells: list[object] = [*range(plan.arrays), *plan.symbols, "workspace", "frozen"]
         hazards = tuple((*pair, same_view) for pair, same_view in plan.hazards.items())
         prepare, steps = _launches(plan.prepare, cells), _launches(plan.steps, cells)
-        return GpuImage(
-            code,
-            plan.arrays + len(plan.symbols),
-            prepare,
-            steps,
-            formulas.spell(plan.workspace_bytes, cells),
-            plan.frozen_bytes,
-            hazards,
-        )
+        slots, workspace = plan.arrays + len(plan.symbols), formulas.spell(plan.workspace_bytes, cells)
+        return GpuImage(code, slots, prepare, steps, workspace, plan.frozen_bytes, hazards)
 
     def to_bytes(self) -> bytes:
         """A line of JSON, then the code."""
