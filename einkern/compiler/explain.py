@@ -3,7 +3,7 @@
 from einkern.compiler.measures import total_instructions, volume
 from einkern.compiler.nests import Nest
 from einkern.ir import traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Tensor
+from einkern.ir.nodes import Apply, Expr, Tensor
 
 _COMBINERS = {"add": "sum", "mul": "product", "maximum": "maximum", "minimum": "minimum"}
 
@@ -15,9 +15,8 @@ def summary(nest: Nest, names: dict[Tensor, str]) -> str:
 
 def outline(nest: Nest) -> str:
     if nest.reduction:
-        what = (
-            f"{_COMBINERS[nest.reduction.combiner]} over {_list_axes(nest.over)} of {_operators(nest.reduction.body)}"
-        )
+        axes = ", ".join(f"{axis.name}:{axis.extent}" for axis in nest.over)
+        what = f"{_COMBINERS[nest.reduction.combiner]} over ({axes}) of {_operators(nest.reduction.body)}"
         if total_instructions(nest.value):
             what += f", then {_operators(nest.value)} on the accumulators"
     else:
@@ -36,10 +35,6 @@ def flops(nest: Nest) -> int:
     if nest.reduction and nest.reduction.body.dtype.is_float:
         total += count(nest.reduction.body) + volume(nest.axes + nest.over)
     return total
-
-
-def _list_axes(axes: tuple[Axis, ...]) -> str:
-    return "(" + ", ".join(f"{axis.name}:{axis.extent}" for axis in axes) + ")"
 
 
 def _operators(root: Expr) -> str:

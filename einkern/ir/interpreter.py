@@ -8,26 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from einkern.ir import scans, traverse
+from einkern.ir import nodes, scans, traverse
 from einkern.ir.arithmetic import Data, compute
-from einkern.ir.nodes import (
-    Affine,
-    Apply,
-    Array,
-    Axis,
-    Const,
-    Expr,
-    Extent,
-    Load,
-    Node,
-    Scan,
-    Scanned,
-    Scatter,
-    Stage,
-    Symbol,
-    Tensor,
-    identity_of,
-)
+from einkern.ir.nodes import Array, Axis, Expr, Extent, Load, Node, Scan, Scatter, Stage, Symbol, Tensor
 
 _CHUNK = 1 << 20  # the most elements that any subexpression holds at once
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -81,7 +64,7 @@ class _Interpreter:
                 return self._scatter(node)
             case Scan():
                 return self._scan(node)
-            case Scanned():
+            case nodes.Scanned():
                 return self._known[node.scan][node.position]
         raise AssertionError(f"{node} is used outside its scan")
 
@@ -94,7 +77,7 @@ class _Interpreter:
 
         combine, axes, body = _COMBINERS[stage.combiner], (*stage.axes, *stage.over), stage.body
         wide = np.dtype(np.float64) if stage.dtype.is_float else stage.dtype.numpy
-        result = np.full(self._shape(stage.shape), identity_of(stage.combiner, stage.dtype), wide)
+        result = np.full(self._shape(stage.shape), nodes.identity_of(stage.combiner, stage.dtype), wide)
         factors = _factors(stage)
         for chunk in self._chunks(axes, [stage.axes, *(factor.axes for factor in factors)] if factors else [axes]):
             if factors:
@@ -164,12 +147,12 @@ class _Interpreter:
 
     def _value(self, node: Expr, operands: list[Data]) -> Data:
         match node:
-            case Const():
+            case nodes.Const():
                 return np.asarray(node.value, node.dtype.numpy)
-            case Affine():
+            case nodes.Affine():
                 parts = (operand * factor for operand, (_, factor) in zip(operands, node.terms, strict=True))
                 return np.asarray(sum(parts, np.int64(node.offset)))
-            case Apply():
+            case nodes.Apply():
                 return compute(node.op, operands, node.dtype)
             case Load():
                 return _load(self._known[node.tensor], operands, node.guarded)
@@ -213,7 +196,7 @@ def _load(data: Data, subscripts: list[Data], guarded: bool) -> Data:
 def _factors(stage: Stage) -> tuple[Expr, ...]:
     """The two sides of a stage that is a plain contraction, which NumPy can do without forming each product."""
     match stage:
-        case Stage(_, over, "add", Apply("mul", (left, right), dtype)) if dtype.is_float:
+        case Stage(_, over, "add", nodes.Apply("mul", (left, right), dtype)) if dtype.is_float:
             return (left, right) if set(over) <= left.axes & right.axes else ()
     return ()
 

@@ -3,27 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from einkern.ir import loops, traverse
-from einkern.ir.nodes import (
-    Affine,
-    Apply,
-    Array,
-    Axis,
-    Const,
-    Expr,
-    Extent,
-    Load,
-    Node,
-    Program,
-    Scan,
-    Scanned,
-    Scatter,
-    Slice,
-    Stage,
-    State,
-    Symbol,
-    Tensor,
-)
+from einkern.ir import loops, nodes, traverse
+from einkern.ir.nodes import Apply, Array, Axis, Const, Expr, Extent, Load, Node, Program, Scan, Stage, Tensor
 
 _SHORT, _LONG = 24, 100  # a shared expression is named beyond the first length, and any beyond the second
 _ATOM, _PRODUCT, _SUM = 9, 7, 6
@@ -139,15 +120,15 @@ class _Printer:
         name = self._name(node)
         match node:
             case Array():
-                start = f" from {self._extents([node.start])}" if isinstance(node, Slice) else ""
+                start = f" from {self._extents([node.start])}" if isinstance(node, nodes.Slice) else ""
                 self.line(f"{name}: {self.layout(node)} = {'frozen ' if node.frozen else ''}slot {node.slot}{start}")
-            case State():
+            case nodes.State():
                 self.line(f"{name}: {self._type(node)}")
             case Stage(axes, over, combiner, body):
                 head = f"{name}[{self._ranges(axes)}]: {node.dtype} ="
                 reduction = f" {_REDUCTIONS[combiner]}({self._ranges(over)})" if combiner else ""
                 self.line(f"{head}{reduction} {self._text(body)}")
-            case Scatter(_, over, subscripts, body):
+            case nodes.Scatter(_, over, subscripts, body):
                 action = f"[{self._list(subscripts)}] += {self._text(body)}"
                 self.line(f"{name}: {self._type(node)} = scatter({self._ranges(over)}) {action}")
             case Scan(step, length, states, initial, updated, emitted):
@@ -155,7 +136,7 @@ class _Printer:
                 parts = ["{} from {} to {}".format(*map(self._name, triple)) for triple in carried]
                 parts += [f"emit {self._name(tensor)}" for tensor in emitted]
                 self.line(f"{name} = scan({self._name(step)} < {self._extents([length])}) {'; '.join(parts)}")
-            case Scanned(scan, position):
+            case nodes.Scanned(scan, position):
                 self.line(f"{name}: {self._type(node)} = {self._name(scan)}.{position}")
             case _:
                 self.line(f"{name} = {type(node).__name__}({self._list(node.children)})")
@@ -165,7 +146,7 @@ class _Printer:
         match node:
             case Const(value, dtype):
                 return _constant(value, dtype.name), _ATOM
-            case Affine():
+            case nodes.Affine():
                 return self._affine(node), _SUM
             case Apply(op, (left, right)) if op in _INFIX:
                 symbol, binding = _INFIX[op]
@@ -183,7 +164,7 @@ class _Printer:
                 return f"<{' '.join(map(str, values))}>", _ATOM
         return self._name(node), _ATOM
 
-    def _affine(self, node: Affine) -> str:
+    def _affine(self, node: nodes.Affine) -> str:
         text = ""
         for term, factor in node.terms:
             plain = abs(factor) == 1 and (factor > 0 or bool(text))
@@ -215,12 +196,12 @@ class _Printer:
 
     def _name(self, node: Node) -> str:
         if node not in self._names:
-            if isinstance(node, Axis | Symbol):
+            if isinstance(node, Axis | nodes.Symbol):
                 self._stems[node.name + "'"] += 1
                 count = self._stems[node.name + "'"]
                 self._names[node] = node.name if count == 1 else f"{node.name}'{count}"
             else:
-                stems = {Array: "in", Slice: "in", State: "state", Scan: "loop", loops.Register: "r"}
+                stems = {Array: "in", nodes.Slice: "in", nodes.State: "state", Scan: "loop", loops.Register: "r"}
                 self._names[node] = self._numbered(stems.get(type(node), "t"))
         return self._names[node]
 

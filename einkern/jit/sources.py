@@ -46,14 +46,6 @@ class Job(NamedTuple):
 Source: TypeAlias = Callable[[Job], bytes | None]  # gives an image, as the cache holds it
 
 
-def _from_built_folder(job: Job) -> bytes | None:
-    return prebuilt.read(job.fingerprint, job.target)
-
-
-def _from_cache(job: Job) -> bytes | None:
-    return cache.read(cache.key_for(job.fingerprint, job.target))
-
-
 def _from_compiler(job: Job) -> bytes | None:
     if not prebuilt.may_compile():
         return None
@@ -72,8 +64,8 @@ def _from_compiler(job: Job) -> bytes | None:
 
 
 SOURCES: list[tuple[Source, str]] = [
-    (_from_built_folder, "disk_hits"),
-    (_from_cache, "disk_hits"),
+    (lambda job: prebuilt.read(job.fingerprint, job.target), "disk_hits"),
+    (lambda job: cache.read(cache.key_for(job.fingerprint, job.target)), "disk_hits"),
     (_from_compiler, "compiles"),
 ]
 

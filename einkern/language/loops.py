@@ -48,7 +48,10 @@ def scan(
     outer_scope, requirements, earlier_checks = trace.scope, len(trace.requirements), len(trace.checks)
     while True:
         indices = [in_order(carry.free) for carry in carries]
-        states = [_state(carry, axes) for carry, axes in zip(carries, indices, strict=True)]
+        states = [
+            State(carry.expr.dtype, (*map(extents.known, axes), *carry.extents))
+            for carry, axes in zip(carries, indices, strict=True)
+        ]
         del trace.requirements[requirements:], trace.checks[earlier_checks:]
         trace.scope = (*outer_scope, frozenset((counter, *states)))
         try:
@@ -126,10 +129,6 @@ def _length(sequences: Sequence[Value], length: Any) -> Extent:
     if not (lengths and all(extents.agree(other, lengths[0]) for other in lengths)):
         raise error(ShapeError, f"scan needs one length, from axis 0 of every xs or from length=, but got {lengths}")
     return lengths[0]
-
-
-def _state(carry: Value, indices: Sequence[Axis]) -> State:
-    return State(carry.expr.dtype, (*map(extents.known, indices), *carry.extents))
 
 
 def _row(sequence: Value, position: Expr) -> Value:

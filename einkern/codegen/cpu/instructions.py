@@ -101,7 +101,7 @@ def _on_integers(f: Function, node: Apply, args: list[Value]) -> Value:
         case "not":
             return f.binary("xor", first, -1)
         case "neg":
-            return _negate(f, first)
+            return f.binary("sub", constant(0, first.element, first.lanes), first)
         case "abs":
             return f.intrinsic("abs", first, constant(False, "i1")) if sign == "s" else first
         case "shl" | "shr":
@@ -111,10 +111,6 @@ def _on_integers(f: Function, node: Apply, args: list[Value]) -> Value:
         case "pow":
             return iterative.integer_power(f, first, args[1], signed=sign == "s")
     raise AssertionError(f"{node.op} of {node.args[0].dtype} must be expanded before code is generated")
-
-
-def _negate(f: Function, value: Value) -> Value:
-    return f.binary("sub", constant(0, value.element, value.lanes), value)
 
 
 def _shift(f: Function, node: Apply, value: Value, count: Value) -> Value:

@@ -83,29 +83,26 @@ __device__ __forceinline__ double {name}(double a, double b) {{ return a != a ||
         for name, short in (("minimum", "min"), ("maximum", "max"))
     },
     **{
-        f"sigmoid{f}": f"""\
+        name + f: text
+        for kind, f in (("float", "f"), ("double", ""))
+        for name, text in {
+            "sigmoid": f"""\
 __device__ __forceinline__ {kind} sigmoid{f}({kind} x) {{
   const {kind} small = exp{f}(-fabs{f}(x));
   return (x < 0 ? small : 1) / (1 + small);
-}}"""
-        for kind, f in (("float", "f"), ("double", ""))
-    },
-    **{
-        f"floor_mod{f}": f"""\
+}}""",
+            "floor_mod": f"""\
 __device__ {kind} floor_mod{f}({kind} a, {kind} b) {{
   const {kind} rest = fmod{f}(a, b);
   return rest == 0 ? copysign{f}(rest, b) : (rest < 0) != (b < 0) ? rest + b : rest;
-}}"""
-        for kind, f in (("float", "f"), ("double", ""))
-    },
-    **{
-        f"floor_div{f}": f"""\
+}}""",
+            "floor_div": f"""\
 __device__ {kind} floor_div{f}({kind} a, {kind} b) {{
   if (b == 0) return a / b;
   const {kind} rest = fmod{f}(a, b);
   const {kind} nearly = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)), below = floor{f}(nearly);
   return copysign{f}(nearly - below > 0.5f ? below + 1 : below, a / b);
-}}"""
-        for kind, f in (("float", "f"), ("double", ""))
+}}""",
+        }.items()
     },
 }

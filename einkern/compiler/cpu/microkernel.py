@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import reduce
 
+from einkern.compiler import measures
 from einkern.compiler.cpu import shuffles
 from einkern.compiler.cpu.loops import repeat, tails, when
 from einkern.compiler.cpu.masks import may_use
@@ -14,15 +15,7 @@ from einkern.compiler.cpu.sliding_windows import find_windows, sliding_order
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch
 from einkern.compiler.cpu.vectorise import Locate, Vectoriser
 from einkern.compiler.elementary import expand
-from einkern.compiler.measures import (
-    LONGEST_CONTRACTION,
-    LONGEST_SUM,
-    ceil_div,
-    is_static,
-    length,
-    total_instructions,
-    volume,
-)
+from einkern.compiler.measures import ceil_div, is_static, length, volume
 from einkern.compiler.nests import Nest, Reduction
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import FLOAT32
@@ -154,7 +147,7 @@ class _Accumulation:
     def _levels(self) -> list[_Level]:
         """The loops, outermost first, cut so that no float32 accumulator takes too many terms."""
         reduction, tile = self.reduction, self.nest.tile
-        limit = LONGEST_CONTRACTION if self.nest.reuses else LONGEST_SUM
+        limit = measures.LONGEST_CONTRACTION if self.nest.reuses else measures.LONGEST_SUM
         is_short = self.nest.reuses and is_static(*reduction.over) and volume(reduction.over) <= 3 * limit
         blocked = reduction.combiner == "add" and reduction.body.dtype is FLOAT32 and not is_short
         levels, chain = [], self.taps
@@ -168,7 +161,7 @@ class _Accumulation:
                     inner = replace(level, count=ceil_div(level.count, pieces), is_outermost=False)
                     levels.append(inner)
                     level = replace(level, stride=level.stride * inner.count, count=ceil_div(level.count, inner.count))
-                level, chain, limit = replace(level, restarts=True), 1, LONGEST_SUM
+                level, chain, limit = replace(level, restarts=True), 1, measures.LONGEST_SUM
             levels.append(level)
             chain *= max(level.count, 1)
         return levels[::-1]
@@ -214,7 +207,7 @@ class _Accumulation:
         steps = self.taps
         for level in levels:
             steps *= level.count + (level.axis is self.across)
-        each = self.count * (1 + sum(map(total_instructions, self.terms)))
+        each = self.count * (1 + sum(map(measures.total_instructions, self.terms)))
         if self.tap or (self.is_crowded and self.nest.reuses):
             return steps * each <= _UNROLLED_CONTRACTION
         is_short = steps * each <= _UNROLLED_INSTRUCTIONS or (is_window(self.nest) and each <= _UNROLLED_INSTRUCTIONS)

@@ -2,17 +2,8 @@
 
 from collections.abc import Sequence
 
-from einkern.compiler import costs
-from einkern.compiler.measures import (
-    copied_by,
-    elements,
-    expressions_of,
-    has_reuse,
-    is_total,
-    readers,
-    total_instructions,
-    volume,
-)
+from einkern.compiler import costs, measures
+from einkern.compiler.measures import elements, readers, total_instructions, volume
 from einkern.compiler.passes import rewritten
 from einkern.compiler.passes.materialise import LONGEST_CHAIN
 from einkern.ir import affine, build, traverse
@@ -27,7 +18,7 @@ def inline_stages(program: Program) -> Program:
     used_by = readers(program.results)
     reductions_read_once: set[Tensor] = set()
     bodies: dict[Node, Expr] = {}
-    returned = {*program.results, *(load.tensor for load in map(copied_by, program.results) if load)}
+    returned = {*program.results, *(load.tensor for load in map(measures.copied_by, program.results) if load)}
 
     def rule(node: Node, original: Node) -> Node | None:
         if isinstance(node, Stage) and isinstance(original, Stage):
@@ -41,7 +32,7 @@ def inline_stages(program: Program) -> Program:
                 bodies[original] = node.body if len(users) == 1 else _pin_rounding(node.body)
         elif isinstance(node, Load) and isinstance(original, Load) and original.tensor in bodies:
             assert isinstance(node.tensor, Stage)
-            if node.guarded and not is_total(node.tensor.body):
+            if node.guarded and not measures.is_total(node.tensor.body):
                 return None
             values = dict(zip(node.tensor.axes, node.subscripts, strict=True))
             body = traverse.substitute(bodies[original.tensor], values)
@@ -68,7 +59,11 @@ def _worth_storing(stage: Stage, users: list[Node | None], reductions_read_once:
         # The reduction has to be stored anyway, and this stage can be stored in its place.
         reader = users[0]
         return len(users) > 1 or not isinstance(reader, Stage) or bool(reader.over) or elements(reader) != size
-    if divisions and streams and any(isinstance(u, Stage) and has_reuse(u.body, u.axes + u.over) for u in users):
+    if (
+        divisions
+        and streams
+        and any(isinstance(u, Stage) and measures.has_reuse(u.body, u.axes + u.over) for u in users)
+    ):
         return True  # inlined, it would cut up the axes of a contraction, which has to pack it anyway
     if len(users) == 1 or (size > _SMALL and all(2 * elements(load.tensor) < size for load in loads)):
         return False
@@ -83,7 +78,9 @@ def _is_magnified(stage: Stage, original: Stage, users: list[Node | None]) -> bo
     def always_computed(node: Expr) -> Sequence[Expr]:
         return () if isinstance(node, Apply) and node.op == "where" and not node.args[0].reads else node.operands
 
-    nodes = traverse.postorder([root for user in users if user for root in expressions_of(user)], always_computed)
+    nodes = traverse.postorder(
+        [root for user in users if user for root in measures.expressions_of(user)], always_computed
+    )
     return any(
         volume(node.axes) >= 2 * elements(stage) and any(map(affine.as_division, traverse.subexpressions(node)))
         for node in nodes
