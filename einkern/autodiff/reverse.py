@@ -6,11 +6,12 @@ differentiated once, and the gradient is as large as the program, not as the sum
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from einkern.autodiff import derivatives, extremes, loops
 from einkern.autodiff.calls import Call, Output
 from einkern.autodiff.reads import Reads
-from einkern.autodiff.terms import Term, summed, total
+from einkern.autodiff.terms import Term, summed, total, zero_like
 from einkern.errors import TraceError
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Scan, Scanned, Scatter, Stage, Tensor
@@ -44,6 +45,9 @@ class _Walk:
         self._reads = Reads(batch)
         self._terms: dict[Node, list[Term]] = defaultdict(list)  # a tensor's have one axis for each of its own
         self._parts: dict[Node, dict[int, Tensor | None]] = defaultdict(dict)  # of a scan or call, by position
+        # The dynamic extents that every path from the results to a node runs over, and those of the node in hand.
+        self._extents: dict[Node, frozenset[Expr]] = {}
+        self._behind: frozenset[Expr] = frozenset()
         self._active: dict[Node, None] = {}  # what depends on a source, leaves first
         for node in traverse.postorder(results, self._inputs):
             if node in self._sources or any(child in self._active for child in self._inputs(node)):
@@ -52,7 +56,7 @@ class _Walk:
     def give(self, tensor: Tensor, cotangent: Tensor | None) -> None:
         if cotangent is not None and tensor in self._active:
             axes = build.fresh_axes(tensor.shape)
-            self._terms[tensor].append(Term(axes, Load(cotangent, (*self._batch, *axes), False)))
+            self._add(tensor, Term(axes, Load(cotangent, (*self._batch, *axes), False), clean=not self._behind))
 
     def cotangent(self, tensor: Tensor) -> Tensor | None:
         if tensor not in self._terms:
@@ -65,6 +69,7 @@ class _Walk:
         for node in reversed(self._active):
             if node in self._sources or not (node in self._terms or node in self._parts):
                 continue
+            self._behind = self._extents[node]
             match node:
                 case Expr():
                     self._expression(node)
@@ -74,6 +79,7 @@ class _Walk:
                     self._send(node.body, Term(node.over, self._read(node, node.subscripts, guarded=True)))
                 case Scanned(owner, position) | Output(owner, position):
                     self._parts[owner][position] = self.cotangent(node)
+                    self._reach(owner, self._behind)
                 case Scan():
                     for tensor, cotangent in loops.pull_back(node, self._parts[node], self._batch, gradients):
                         self.give(tensor, cotangent)
@@ -93,12 +99,25 @@ class _Walk:
 
     def _send(self, node: Expr, term: Term | None) -> None:
         if term and node in self._active and all(axis.extent != 0 for axis in term.domain):
-            self._terms[node].append(term)
+            self._add(node, term)
+
+    def _add(self, node: Node, term: Term) -> None:
+        """A sum over no elements sends nothing on, so its zero must not become NaN in a later derivative."""
+        own = {axis.extent for axis in term.domain if isinstance(axis.extent, Expr)}
+        self._reach(node, self._behind | own)
+        if not term.clean and (summed_over := sorted(self._behind - own, key=str)):
+            happens = build.all_of(build.apply("lt", affine.index(0), extent) for extent in summed_over)
+            term = replace(term, value=build.where(happens, term.value, zero_like(term.value)))
+        self._terms[node].append(term)
+
+    def _reach(self, node: Node, extents: frozenset[Expr]) -> None:
+        self._extents[node] = self._extents.get(node, extents) & extents
 
     def _expression(self, node: Expr) -> None:
         terms = _merged(self._terms.pop(node))
         if isinstance(node, Load):
             self._terms[node.tensor] += [self._reads.pull_back(node, term) for term in terms]
+            self._reach(node.tensor, self._behind)
             return
         assert isinstance(node, Apply)
         if not self._reads.overlaps(node):

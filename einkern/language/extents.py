@@ -154,8 +154,8 @@ def broadcast(shapes: Sequence[tuple[Extent, ...]]) -> tuple[Extent, ...]:
     return result
 
 
-def _awkwardness(size: Extent) -> tuple[bool, int]:
-    return is_unit(size), 0 if isinstance(size, int) else len(traverse.subexpressions(size))
+def _awkwardness(size: Extent) -> tuple[bool, bool, int]:
+    return size == 1, is_unit(size), 0 if isinstance(size, int) else len(traverse.subexpressions(size))
 
 
 def _symbols(size: Expr) -> set[Symbol]:

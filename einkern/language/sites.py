@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from einkern.errors import EinkernError, InternalError, TraceError
@@ -66,7 +65,8 @@ def reporting_bugs() -> Iterator[None]:
     except (EinkernError, MemoryError, RecursionError, OSError, ImportError, Warning):
         raise
     except Exception as problem:
-        frames = [frame for frame, _ in traceback.walk_tb(problem.__traceback__) if not _is_library(frame)]
+        frames = [frame for frame, _ in traceback.walk_tb(problem.__traceback__)]
+        frames = [frame for frame in frames if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES]
         if not frames[-1].f_code.co_filename.startswith(_PACKAGE) or frames[-1].f_code is relay.__code__:
             raise
         raise error(
@@ -74,7 +74,3 @@ def reporting_bugs() -> Iterator[None]:
             f"this is a bug in einkern, not in your code: {type(problem).__name__}: {problem}. Please report it to"
             " einkern's maintainers, with this traceback, the op's source and the output of `einkern info`",
         ) from problem
-
-
-def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES

@@ -337,3 +337,33 @@ def test_a_full_table_of_launches_keeps_half():
     for key in range(100_000):
         assert remember(table, key, key, arrays=1) == table[key]
     assert 3000 < len(table) < 10_000
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        ek.sqrt,
+        lambda w: w * ek.rsqrt(ek.sum(w * w)),
+        lambda w: ek.scan(lambda c, v: (c + ek.sqrt(v), c), 0 * w[0], w)[1],
+    ],
+    ids=["elementwise", "reduction", "scan"],
+)
+def test_an_empty_batch_adds_nothing_to_a_gradient_whose_slope_is_infinite(prepare):
+    def gradient(x, w):
+        return ek.grad(lambda w: ek.sum(x * prepare(w)) + ek.sum(3 * w))(w)
+
+    static, dynamic = ek.op(gradient), ek.op(gradient, dynamic={"x": (0,)})
+    x, w = np.ones((5, 3), np.float32), np.float32([1, 4, 9])
+    np.testing.assert_allclose(dynamic(x, w), static(x, w), rtol=1e-6)
+    assert dynamic(x[:0], 0 * w).tolist() == static(x[:0], 0 * w).tolist() == [3, 3, 3]
+
+
+def test_axes_are_tied_at_size_one_where_a_gradient_broadcasts_them():
+    def gradient(x, y):
+        n = ek.index("n")
+        return ek.grad(lambda y: ek.sum(x[n] * ek.var(y, axis=0)[n, 0] * y[n, 0, 0], over=n))(y)
+
+    static, dynamic = ek.op(gradient), ek.op(gradient, dynamic={"x": (0,)})
+    for size in (1, 5):
+        x, y = np.ones(size), np.arange(size * size * 3.0).reshape(size, size, 3)
+        np.testing.assert_allclose(dynamic(x, y), static(x, y))
