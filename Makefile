@@ -37,6 +37,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/interop.py
 	$(BIN)/python benchmarks/deploy.py
 	$(BIN)/python benchmarks/dynamic.py
+	$(BIN)/python benchmarks/dynamic_sizes.py
 
 $(VENV)/has-einkern: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
