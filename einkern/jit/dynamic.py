@@ -115,7 +115,9 @@ class DynamicVariants:
                 if found and (ties is not plain or not found[-1][0].checks):
                     break
         if not found:
-            self._trace(layouts)  # a fault that has nothing to do with symbols is best told in numbers
+            static = self._trace(layouts)  # a fault that has nothing to do with symbols is best told in numbers
+            if len(tried) > 1 and isinstance(failure, ShapeError) and any(layouts[a].shape[n] == 1 for a, n in places):
+                return static  # some ties would do, but at size 1 they cannot be told from broadcasts
             raise failure
         variant, ties = min(found, key=lambda pair: len(pair[0].checks))
         stages = [tensor for tensor in traverse.tensors(*variant.tensors) if isinstance(tensor, Stage)]

@@ -5,6 +5,7 @@ symbol is answered for that size, and noted. Two symbols that it compares, as a 
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -37,7 +38,7 @@ def unify(layouts: Layouts, declared: Sequence[Place], probe: Callable[[Layouts]
         checks = [node for node in traverse.nodes(*(check.tensor for check in traced.checks)) if isinstance(node, Expr)]
         asked = traverse.subexpressions(*traced.assumed)
         for nodes in (asked + checks, asked):
-            yield _classes(declared, [(places[a], places[b]) for a, b in _compared(nodes) if {a, b} <= places.keys()])
+            yield _classes(declared, sizes, _compared(nodes, places))
 
 
 def with_most(trace: Callable[[list[K]], T | None], symbolic: list[K]) -> T | None:
@@ -68,25 +69,18 @@ def with_symbols(layouts: Layouts, symbols: dict[Place, Expr]) -> Layouts:
     )
 
 
-def _compared(nodes: Iterable[Expr]) -> Iterator[tuple[Symbol, Symbol]]:
-    """The symbols of one size that stand on opposite sides of a comparison. An index stands for its extent."""
+def _compared(nodes: Iterable[Expr], places: dict[Expr, Place]) -> list[list[list[Place]]]:
+    """The axes on the two sides of each comparison, the simplest first. An index stands for its extent."""
 
-    def symbols(side: Expr) -> list[Symbol]:
+    def axes(side: Expr) -> list[Place]:
         extents = [axis.extent for axis in side.axes if isinstance(axis.extent, Expr)]
-        found = [node for node in traverse.subexpressions(side, *extents) if isinstance(node, Symbol)]
-        return sorted(found, key=lambda symbol: symbol.name)
+        return sorted(places[node] for node in traverse.subexpressions(side, *extents) if node in places)
 
-    for node in nodes:
-        if isinstance(node, Apply) and node.op in COMPARISONS and not node.reads:
-            left, right = map(symbols, node.args)
-            spare = [symbol for symbol in right if symbol not in left]
-            for one in (symbol for symbol in left if symbol not in right):
-                if other := next((symbol for symbol in spare if symbol.typical == one.typical), None):
-                    spare.remove(other)
-                    yield one, other
+    comparisons = [node for node in nodes if isinstance(node, Apply) and node.op in COMPARISONS and not node.reads]
+    return sorted((list(map(axes, node.args)) for node in comparisons), key=lambda sides: sum(map(len, sides)))
 
 
-def _classes(declared: Sequence[Place], pairs: Iterable[tuple[Place, Place]]) -> Ties:
+def _classes(declared: Sequence[Place], sizes: dict[Place, int], comparisons: list[list[list[Place]]]) -> Ties:
     """Union-find, in which a class goes by its first declared axis. A class that has none stays static."""
     parent: Ties = {place: place for place in declared}
 
@@ -95,7 +89,12 @@ def _classes(declared: Sequence[Place], pairs: Iterable[tuple[Place, Place]]) ->
             place = parent[place]
         return place
 
-    for pair in pairs:
-        first, second = sorted(map(find, pair), key=lambda place: (place not in declared, place))
-        parent[second] = first
+    for sides in comparisons:
+        left, right = (Counter(map(find, side)) for side in sides)
+        spare = list((right - left).elements())  # a class on both sides cancels, as N does in N * a == N * b
+        for one in (left - right).elements():
+            if other := next((place for place in spare if sizes[place] == sizes[one]), None):
+                spare.remove(other)
+                first, second = sorted(map(find, (one, other)), key=lambda place: (place not in declared, place))
+                parent[second] = first
     return {place: find(place) for place in list(parent) if find(place) in declared}

@@ -367,3 +367,31 @@ def test_axes_are_tied_at_size_one_where_a_gradient_broadcasts_them():
     for size in (1, 5):
         x, y = np.ones(size), np.arange(size * size * 3.0).reshape(size, size, 3)
         np.testing.assert_allclose(dynamic(x, y), static(x, y))
+
+
+def test_a_static_axis_of_the_same_size_is_not_tied_by_a_reshape():
+    def body(x, y):
+        return (y.reshape(4 * x.shape[0]), x + y)
+
+    static, dynamic = ek.op(body), ek.op(body, dynamic={"x": (0,)})
+    calls = [(np.arange(float(size)), np.ones((4, size))) for size in (4, 7)]
+    wanted, before = [static.reference(*call) for call in calls], sum(ek.cache_info())
+    np.testing.assert_equal([dynamic(*call) for call in calls], wanted)
+    assert sum(ek.cache_info()) == before + 1
+
+
+def test_a_first_call_of_size_one_works_where_broadcasts_cannot_be_told_from_ties():
+    def body(x, bias, state):
+        n = ek.index("n")
+        return ek.tensor(n, x[n] * ek.scan(lambda c, _: (bias + c, None), state, ek.arange(2))[0][n])
+
+    static, dynamic = ek.op(body), ek.op(body, dynamic={"x": (0,)})
+    for size in (1, 5, 1):
+        call = np.arange(1.0, size + 1), np.ones(1), np.full(size, 3.0)
+        np.testing.assert_equal(dynamic(*call), static(*call))
+
+    def wide(x, bias, state):
+        return body(x, bias, state), bias + ek.zeros(3)
+
+    call = np.ones(1), np.ones(1), np.full(1, 3.0)
+    np.testing.assert_equal(ek.op(wide, dynamic={"x": (0,)})(*call), ([5], [1, 1, 1]))
