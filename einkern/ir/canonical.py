@@ -48,9 +48,8 @@ def canonical(piece: Any, describe: Callable[[Node], tuple[Any, ...] | None] = l
         if not isinstance(part, Node):
             return spell(_parts(part))
         if part not in names:
-            for node in (
-                traverse.postorder([part], children) if children(part) else [part]
-            ):  # leaves first, so this hardly recurses
+            # Leaves come first, so this hardly recurses.
+            for node in traverse.postorder([part], children) if children(part) else [part]:
                 if node not in names:
                     lines.append(spell(descriptions[node] if node in descriptions else _fields(node)))
                     names[node] = f"#{len(names)}"

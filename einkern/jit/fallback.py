@@ -18,11 +18,9 @@ def signature_of(variant: Variant) -> prebuilt.Signature:
     call = re.sub(r" at 0x[0-9a-f]+", "", f"{variant.name}({texts})")
     strides = [list(layout.strides) for layout in variant.arguments + variant.results]
     wanted = list(variant.request.wanted) if variant.request else []
-    trace, types = (
-        fingerprint(variant.program(variant.results)).hex(),
-        map(types_of, (variant.arguments, variant.results)),
-    )
-    return prebuilt.Signature(variant.name, call, trace, next(types), next(types), strides, wanted)
+    trace = fingerprint(variant.program(variant.results)).hex()
+    takes, gives = types_of(variant.arguments), types_of(variant.results)
+    return prebuilt.Signature(variant.name, call, trace, takes, gives, strides, wanted)
 
 
 def types_of(layouts: Layouts) -> str:

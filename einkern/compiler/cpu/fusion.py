@@ -80,12 +80,8 @@ class _Fuser:
         if whole is None:
             return cycle
         whole = self.blocker.best(whole)
-        steps = known(loop.scan.length)
-        return (
-            whole
-            if whole.cycles < costs.FUSION_BIAS * steps * sum(group.cycles for group in leaves_of(cycle.body))
-            else cycle
-        )
+        steps, each = known(loop.scan.length), sum(group.cycles for group in leaves_of(cycle.body))
+        return whole if whole.cycles < costs.FUSION_BIAS * steps * each else cycle
 
     def _place(self, nest: Nest) -> list[int]:
         """Returns the kernels that it went to."""

@@ -37,7 +37,7 @@ class CpuLowering(Lowering[Group]):
         progress.report("fusing")
         # Several dynamic extents leave the typical size a mere guess, so much shorter calls are then priced too.
         is_vague = sum(symbol.bounds[0] == 0 for symbol in program.symbols) > 1
-        self.target, self._blocker = target, Blocker(nests.storage, target, leaves_of(nests.steps) * is_vague)
+        self.target, self._blocker = target, Blocker(nests.storage, target, leaves_of(nests.steps) if is_vague else [])
 
         def scheduled(item: Item) -> Item:
             if isinstance(item, ScanLoop):

@@ -45,17 +45,17 @@ def run_on_gpu(variant_for: Callable[[Layouts], Variant], leaves: Sequence[Any],
     """Numbers and 0-d arrays may stay on the host: they become parameters of the kernels."""
     place = Place.of(list(filter(is_on_gpu, (*leaves, *tree.flatten(out)[0]))))
 
-    def adapt(leaf: Any, what: str = "`out`") -> Any:
+    def adapt(leaf: Any, is_output: bool = True) -> Any:
         if is_on_gpu(leaf):
             return place.view(leaf)
-        if what != "`out`" and not np.ndim(item := admit(leaf)):
+        if not is_output and not np.ndim(item := admit(leaf)):
             return item
-        name = f"cuda:{place.driver.ordinal}"
+        what, name = "`out`" if is_output else "an argument", f"cuda:{place.driver.ordinal}"
         raise error(
             DeviceError, f'{what} is on the CPU and other arrays are on {name}; use `ek.to_device(array, "{name}")`'
         )
 
-    items, out = tuple([adapt(leaf, "an argument") for leaf in leaves]), tree.map_leaves(adapt, out)
+    items, out = tuple([adapt(leaf, is_output=False) for leaf in leaves]), tree.map_leaves(adapt, out)
     variant = variant_for(tuple(map(_layout, items)))
     with place.driver.current():
         if out is not None:
@@ -88,9 +88,8 @@ class _Gpu(Device):
 
         def launch(items: Leaves) -> Any:
             made = tuple(map(self.empty, results)) if len(items) == count else ()
-            return *made, *self._run(
-                executable, variant, list(zip(variant.arguments + results, items + made, strict=True))
-            )
+            pairs = list(zip(variant.arguments + results, items + made, strict=True))
+            return *made, *self._run(executable, variant, pairs)
 
         executable = sources.load(variant, results, (target, driver), link)
         return launch, executable.image.hazards
