@@ -15,6 +15,7 @@ from einkern.language.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
+from einkern.language.cumulative import cumsum as cumsum
 from einkern.language.elementwise import (
     abs as abs,
     ceil as ceil,
@@ -42,7 +43,7 @@ from einkern.language.elementwise import (
     where as where,
 )
 from einkern.language.gradients import stop_gradient as stop_gradient
-from einkern.language.loops import cumsum as cumsum, scan as scan
+from einkern.language.loops import scan as scan
 from einkern.language.products import einsum as einsum, matmul as matmul
 from einkern.language.reductions import (
     all as all,

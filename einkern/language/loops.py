@@ -1,25 +1,21 @@
-"""Compiled loops: `scan`, and `cumsum` in terms of it."""
+"""Compiled loops."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from einkern.autodiff import loops
 from einkern.errors import ShapeError, TraceError
-from einkern.ir import affine, build, formulas
-from einkern.ir.dtypes import FLOAT64, INT64
+from einkern.ir import affine, build
+from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Scanned, State, Tensor, in_order
-from einkern.language import checks, context, extents, limits, shaping, tree
-from einkern.language.binding import element_at, free_indices, index, positional, reopen, stage, tensor
+from einkern.language import checks, context, extents, limits, tree
+from einkern.language.binding import element_at, free_indices, positional, reopen, stage
 from einkern.language.operands import lift, spread_over, subscripts_of
-from einkern.language.promotion import astype, common_type, converted
-from einkern.language.reductions import widened
+from einkern.language.promotion import common_type, converted
 from einkern.language.sites import error, relay
 from einkern.language.tracing import without_own_indices
 from einkern.language.value import Value
-
-_SERIAL, _WIDE = 256, 32  # a longer cumsum runs in blocks, side by side, unless it has this many rows to do so with
 
 
 def scan(
@@ -92,33 +88,6 @@ def scan(
         expr = Load(Scanned(loop, position), (in_time(time), *in_order(y.free), *rest), False)
         stacks.append(y.like(expr, (steps, *y.extents)))
     return tree.unflatten(carry_structure, finals), tree.unflatten(ys_structure, stacks)
-
-
-def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
-    """Running totals along `axis`, or along the flattened value. Bools and integers are summed as int64."""
-    if dtype is not None:
-        return astype(cumsum(astype(x, dtype), axis), dtype)
-    value = widened(x)
-    if axis is None:
-        value, axis = value.flatten(), 0
-    terms = shaping.moveaxis(value, axis, 0)
-    if value.element.is_float:
-        terms = converted(terms, FLOAT64)  # so that the error does not grow with the length
-    totals = _running_totals(terms, lambda total: converted(total, value.element, value.origin))
-    return shaping.moveaxis(totals, 0, axis)
-
-
-def _running_totals(terms: Value, rounded: Callable[[Value], Value] = lambda total: total) -> Value:
-    length = terms.extents[0]
-    if not isinstance(length, int) or length <= _SERIAL or formulas.typical(extents.count(terms.extents[1:])) >= _WIDE:
-        zero = terms.like(build.const(0, terms.expr.dtype), terms.extents[1:])
-        totals: Value = scan(lambda total, term: (total + term, rounded(total + term)), zero, terms)[1]
-        return totals
-    width = min(math.isqrt(length), _SERIAL)
-    within, block, place = index("within", width), index("block", -(-length // width)), index("place", length)
-    local = _running_totals(tensor((within, block), terms.padded(0)[block * width + within]))
-    before = _running_totals(local[-1]).padded(0)[place // width - 1]
-    return rounded(tensor(place, before + local[place % width, place // width]))
 
 
 def _length(sequences: Sequence[Value], length: Any) -> Extent:

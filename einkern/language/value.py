@@ -133,6 +133,9 @@ class Value:
     def astype(self, dtype: Any) -> Value:
         return language.promotion.astype(self, dtype)
 
+    def view(self, *dtype: Any) -> Value:
+        return language.bits.view(self, _unpacked(dtype))
+
     def reshape(self, *shape: Any) -> Value:
         return language.shaping.reshape(self, _unpacked(shape))
 
@@ -163,7 +166,10 @@ class Value:
         return language.elementwise.round(self)
 
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> Value:
-        return language.loops.cumsum(self, axis, dtype)
+        return language.cumulative.cumsum(self, axis, dtype)
+
+    def cumprod(self, axis: int | None = None, dtype: Any = None) -> Value:
+        return language.cumulative.cumprod(self, axis, dtype)
 
     @property
     def T(self) -> Value:
