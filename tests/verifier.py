@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from einkern.ir import scans
+from einkern.ir import ranges, scans
 from einkern.ir.dtypes import BOOL, INT64
 from einkern.ir.nodes import (
     Affine,
@@ -14,13 +14,17 @@ from einkern.ir.nodes import (
     Extent,
     Load,
     Node,
+    Reduce,
     Scan,
     Scanned,
     Scatter,
+    Sort,
     Stage,
     State,
     Symbol,
     Tensor,
+    While,
+    Within,
 )
 from einkern.ir.operators import COMPARISONS, OPERATORS, External
 from einkern.ir.printer import show
@@ -64,21 +68,44 @@ def _rules(node: Node) -> _Rules:
         case Array(_, _, shape, strides):
             yield len(shape) == len(strides), "an array must have one stride for each axis"
             yield _are_extents(shape), "extents must depend on symbols only"
+        case Within(axis, start, length, valid):
+            yield isinstance(axis, Axis) and axis.is_ragged, "a range must have a ragged axis"
+            yield (start.dtype, length.dtype, valid.dtype) == (INT64, INT64, BOOL), "the ends of a range must be int64"
+        case Reduce(over, combiner, body):
+            yield from _combining_rules(over, combiner, body)
         case Stage(axes, over, combiner, body):
             yield from _binding_rules((*axes, *over), [body])
             yield combiner is not None or not over, "a reduction must have a combiner"
-            yield combiner is None or not body.dtype.is_half, "a reduction must not be of a half type"
-            yield combiner not in ("add", "mul") or body.dtype is not BOOL, "bools must not be summed or multiplied"
-        case Scatter(shape, over, subscripts, body):
+            yield from _combining_rules(over, combiner, body)
+        case Scatter(axes, initial, over, subscripts, combiner, body):
+            yield from _binding_rules(axes, [initial])
             yield from _binding_rules(over, [*subscripts, body])
-            yield from _subscript_rules(subscripts, shape)
-            yield not body.dtype.is_half and body.dtype is not BOOL, "a scatter must not be of bools or a half type"
+            yield from _subscript_rules(subscripts, node.shape)
+            yield initial.dtype is body.dtype, "a scatter must keep its type"
+            yield not ranges.is_ragged(node), "only a stage may be ragged"
+            yield from _combining_rules(over, None if combiner == "set" else combiner, body)
+        case Sort(axes, along, _, key, bound):
+            yield from _binding_rules((*axes, along), [key, bound])
+            yield key.dtype is bound.dtype and key.dtype.kind == "int", "a sort must have integer keys"
+            yield not ranges.is_ragged(node), "only a stage may be ragged"
         case Scan(_, length, states, initial, updated):
             yield _are_extents([length]), "extents must depend on symbols only"
             types = [[(tensor.dtype, tensor.shape) for tensor in part] for part in (states, initial, updated)]
+            yield not any(map(ranges.is_ragged, states)), "only a stage may be ragged"
+            yield not isinstance(node, While) or states[0].dtype is BOOL, "a while loop must first carry a bool"
             yield types[0] == types[1] == types[2], "a state must keep its type and shape"
         case _:
             yield isinstance(node, Symbol | State | Scanned), f"a {type(node).__name__} is not tensor IR"
+
+
+def _combining_rules(over: Sequence[Axis], combiner: str | None, body: Expr) -> _Rules:
+    spans = ranges.unwrap(body)[0]
+    yield (
+        {span.axis for span in spans} == {axis for axis in over if axis.is_ragged},
+        "a ragged axis must have its range",
+    )
+    yield combiner is None or not body.dtype.is_half, "a reduction must not be of a half type"
+    yield combiner not in ("add", "mul") or body.dtype is not BOOL, "bools must not be summed or multiplied"
 
 
 def _operator_rules(node: Apply) -> _Rules:

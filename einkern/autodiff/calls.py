@@ -6,11 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from einkern.errors import TraceError
 from einkern.ir.nodes import Axis, Extent, Node, Tensor
+from einkern.ir.ranges import Range
 
-# (call, the cotangent of each output, batch) -> the cotangent of each input. None is zero. The axes of `batch` lead
-# every cotangent.
-Rule: TypeAlias = Callable[["Call", Sequence[Tensor | None], tuple[Axis, ...]], Sequence[Tensor | None]]
+# (call, the cotangent of each output, batch, ranges) -> the cotangent of each input. None is zero. The axes of `batch`
+# lead every cotangent, and `ranges` are those of ragged outputs.
+Rule: TypeAlias = Callable[
+    ["Call", Sequence[Tensor | None], tuple[Axis, ...], Sequence[Range]], Sequence[Tensor | None]
+]
+
+
+class NotDifferentiable(TraceError):
+    """Raised without the user's line, which only the caller knows."""
 
 
 @dataclass(eq=False, repr=False)
@@ -62,5 +70,5 @@ def variable(tensor: Tensor) -> Tensor:
 class _PassOn:
     """The rule of a variable. Each has its own instance, which keeps it from being interned with another."""
 
-    def __call__(self, call: Call, cotangents: Sequence[Tensor | None], batch: object) -> Sequence[Tensor | None]:
+    def __call__(self, call: Call, cotangents: Sequence[Tensor | None], *_: object) -> Sequence[Tensor | None]:
         return cotangents

@@ -15,7 +15,7 @@ from einkern.ir.nodes import Axis, Expr, Load, Symbol
 _WASTE = 16  # how many times more points than were read a gather may visit, before a scatter is better
 
 
-class Ragged(NamedTuple):
+class Uneven(NamedTuple):
     """A window split as `stride * taps + residue`, in which only the residues below `full` have the last tap."""
 
     taps: Axis
@@ -27,13 +27,13 @@ class Inversion:
     """The points that read `tensor[target]` are those of `over`, at `fixed`, where everything is in range."""
 
     def __init__(self, load: Load, domain: Sequence[Axis]) -> None:
-        self.target = _target_axes(load)
+        self.target = target_axes(load)
         self.fixed: dict[Axis, Expr] = {}  # each as a function of `target`; outside its extent, nothing reads
         self.reached = build.TRUE  # a function of `target`; where it is false, nothing reads
         self.over = list(domain)
         self.moved: dict[Axis, Expr] = {}  # each as a function of `fixed` and `over`; it must stay in its extent
         self.valid = build.TRUE  # a function of `fixed` and `over` that must hold too
-        self._ragged: list[Ragged] = []
+        self._uneven: list[Uneven] = []
         self._spanning: set[Axis] = set()  # in range whenever the axes that they came from are
 
         self._equations = _equations(load, self.target)
@@ -46,8 +46,8 @@ class Inversion:
         place = {axis: min(map(self.target.index, value.axes), default=0) for axis, value in self.fixed.items()}
         self.fixed = {axis: self.fixed[axis] for axis in sorted(reversed(place), key=place.__getitem__)}
 
-    def ragged(self) -> list[Ragged]:
-        return [window for window in self._ragged if window.taps in self.over]
+    def uneven(self) -> list[Uneven]:
+        return [window for window in self._uneven if window.taps in self.over]
 
     def _remove_a_division(self) -> None:
         """Makes the quotient of one `//` or `%` an axis, in place of an axis of its dividend."""
@@ -122,7 +122,7 @@ class Inversion:
             self._move(axis, affine.combine([(outer, stride), (inner, 1)]), outer, inner)
             rest = affine.combine([(rest, 1), (outer, step * stride)])
             if size(axis) % stride:
-                self._ragged.append(Ragged(outer, inner, size(axis) % stride))
+                self._uneven.append(Uneven(outer, inner, size(axis) % stride))
         self._fix(inner, residue)
         # goal - step * residue is a multiple of the stride; this is its quotient, spelled so that it folds.
         quotient = affine.floordiv(goal if step == 1 else affine.combine([(goal, 1), (residue, -step)]), stride)
@@ -170,7 +170,7 @@ def points(axes: Sequence[Axis] | frozenset[Axis]) -> int:
     return math.prod(map(size, axes))
 
 
-def _target_axes(load: Load) -> tuple[Axis, ...]:
+def target_axes(load: Load) -> tuple[Axis, ...]:
     """A bare subscript keeps its axis, so that the gradient shares expressions with the forward pass."""
     axes: list[Axis] = []
     for subscript, extent in zip(load.subscripts, load.tensor.shape, strict=True):

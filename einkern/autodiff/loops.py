@@ -9,10 +9,25 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from einkern.autodiff.calls import Call, Output
-from einkern.autodiff.extremes import position
-from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Node, Scan, Scanned, Scatter, Stage, State, Tensor
+from einkern.autodiff.calls import Call, NotDifferentiable, Output
+from einkern.ir import affine, build, ranges, traverse
+from einkern.ir.nodes import (
+    MAX_EXTENT,
+    Axis,
+    Expr,
+    Extent,
+    Load,
+    LoopCounter,
+    Node,
+    Scan,
+    Scanned,
+    Scatter,
+    Sort,
+    Stage,
+    State,
+    Tensor,
+    While,
+)
 
 _Gradients: TypeAlias = Callable[
     [Sequence[Tensor], Sequence[Tensor | None], Sequence[Tensor], tuple[Axis, ...]], list[Tensor | None]
@@ -30,16 +45,19 @@ def recording_scan(
     initial: Sequence[Tensor],
     updated: Sequence[Tensor],
     emitted: Sequence[Tensor],
+    kind: type[Scan] = Scan,
 ) -> Scan:
     """A scan that also emits each of its states, last, for a gradient to read. Those that none reads are dropped."""
     records = [build.copy_of(state) for state in states]
-    return Scan(step, length, tuple(states), tuple(initial), tuple(updated), (*emitted, *records))
+    return kind(step, length, tuple(states), tuple(initial), tuple(updated), (*emitted, *records))
 
 
 def pull_back(
     scan: Scan, cotangents: Mapping[int, Tensor | None], batch: tuple[Axis, ...], gradients: _Gradients
 ) -> list[tuple[Tensor, Tensor | None]]:
     """Each tensor that `scan` reads with its cotangent, given those of the scan's results by position."""
+    if isinstance(scan, While) and scan.length == MAX_EXTENT:
+        raise NotDifferentiable("the gradient of a while_loop stores every step, so it needs max_steps=")
     count, body, lead = len(scan.states), _Body(scan), len(batch)
     given = {place: cotangent for place, cotangent in cotangents.items() if cotangent is not None}
     emitting = [place for place in sorted(given) if place >= count]
@@ -89,7 +107,7 @@ def product_of_others(stage: Stage) -> Expr:
         ones = build.elementwise(stage.axes, build.const(1, stage.dtype))
         product = build.elementwise(stage.axes, build.apply("mul", build.load(state, stage.axes), factor))
         scan = recording_scan(step, affine.extent(length), [state], [ones], [product], ())
-        return build.load(_record(scan, 0), (in_time(position(stage.over)), *stage.axes))
+        return build.load(_record(scan, 0), (in_time(build.ravel(stage.over, stage.over)), *stage.axes))
 
     return build.apply(
         "mul", before(lambda time: time), before(lambda time: affine.subtract(affine.add(length, -1), time))
@@ -115,7 +133,10 @@ class _Body:
             inner: list[Node] = [variable for loop in scans for variable in (loop.step, *loop.states)]
             ruled = [node for node in order if isinstance(node, Call) and node in varying and not node.is_variable]
             found: list[Node] = [given.call for call in ruled for given in call.inputs if isinstance(given, Output)]
-            if (inner, found) == (self._inner, arguments):
+            # A ragged tensor has no cotangent apart from the ranges of its readers, so it stays with them.
+            read = traverse.postorder([n for n in order if n in varying], _expressions_and_ragged)
+            found += [node for node in read if isinstance(node, Tensor | Call) and _is_ragged(node)]
+            if (inner, set(found)) == (self._inner, set(arguments)):
                 break
             self._inner, arguments = inner, found
         self._nodes = [node for node in order if node in varying and node.children]
@@ -150,8 +171,12 @@ class _Body:
                     done[node] = build.load(parts[0], (time, *parts[1:]), guarded)
                 case Stage(axes, over, combiner):
                     done[node] = Stage((time, *axes), over, combiner, parts[0])
-                case Scatter(shape, over):
-                    done[node] = Scatter((scan.length, *shape), (time, *over), (time, *parts[:-1]), parts[-1])
+                case Scatter(axes, _, over, _, combiner):
+                    done[node] = Scatter(
+                        (time, *axes), parts[0], (time, *over), (time, *parts[1:-1]), combiner, parts[-1]
+                    )
+                case Sort(axes, along, count):
+                    done[node] = Sort((time, *axes), along, count, *parts)
                 case Scanned() if not node.is_final:
                     own, *rest = build.fresh_axes(node.shape)
                     stacked = build.load(Scanned(parts[0], node.position), (own, time, *rest))
@@ -178,7 +203,15 @@ def _rebuilt(node: Node, children: Sequence[Any], done: Mapping[Node, Any]) -> N
     if not isinstance(new, Scan):
         return new
     states = tuple(done[state] for state in new.states)
-    return Scan(done[new.step], new.length, states, new.initial, new.updated, new.emitted)
+    return type(new)(done[new.step], new.length, states, new.initial, new.updated, new.emitted)
+
+
+def _is_ragged(node: Node) -> bool:
+    return any(map(ranges.is_ragged, node.outputs if isinstance(node, Call) else [node]))
+
+
+def _expressions_and_ragged(node: Node) -> list[Node]:
+    return [child for child in node.children if isinstance(child, Expr) or _is_ragged(child)]
 
 
 def _record(scan: Scan, state: int) -> Tensor:

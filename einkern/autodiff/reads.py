@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from einkern.autodiff.inversion import Inversion, Ragged, invert, points, size
+from einkern.autodiff.inversion import Inversion, Uneven, invert, points, size, target_axes
 from einkern.autodiff.terms import Term, is_finite, summed, zero_like
-from einkern.ir import affine, build, traverse
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.nodes import Apply, Axis, Const, Expr, Load, Scatter, Stage
 
 _DEPTH = 8  # how far into a product to look for factors
@@ -19,34 +20,38 @@ class Reads:
         self._batch = batch
         self._overlapping: dict[Expr, bool] = {}
 
-    def pull_back(self, load: Load, term: Term) -> Term:
-        """The cotangent of the tensor that `load` reads. Its domain has one axis for each of the tensor's."""
-        inversion = invert(load, term.domain)
+    def pull_back(self, load: Load, term: Term) -> Term | Scatter:
+        """The cotangent of the tensor that `load` reads. A term's domain has one axis for each of the tensor's."""
+        term = self.sum_to(load, term) if term.ranges else term
+        inversion = None if _crosses_ranges(load) else invert(load, term.domain)
         if inversion is None:
             return self._scatter(load, self.sum_to(load, term))
         target, fixed, over = inversion.target, inversion.fixed, inversion.over
         in_place = inversion.reached is build.TRUE and all(axis is place for axis, place in fixed.items())
         direct = not (over or inversion.moved) and inversion.valid is build.TRUE
         if in_place and direct:
-            return Term(target, term.value, term.live, term.exact, term.clean)
+            return replace(term, domain=target)
 
         if not direct and points(term.domain) == points(load.axes) and not self.overlaps(load):
-            term = Term(term.domain, self._stored(term.settled, term.domain), term.live)  # so as not to copy it all
+            stored = self._stored(term.settled, term.domain)
+            term = Term(term.domain, stored, term.live, ranges=term.ranges)  # so as not to copy it all
         body = term.settled if direct else self._change_variables(term, inversion)
-        read = self._gather(body, fixed, over, inversion.ragged()[:_MOST_CUTS])
+        read = self._gather(body, fixed, over, inversion.uneven()[:_MOST_CUTS])
         inside = build.inside(list(fixed.values()), [axis.extent for axis in fixed])
         covers = inversion.reached is build.TRUE and inside is build.TRUE and all(axis.extent != 0 for axis in fixed)
         value = build.where(inversion.reached, read, zero_like(read))
-        return summed(target, value, has_gaps=term.live is not build.TRUE or not covers)
+        return summed(target, value, term.live is not build.TRUE or not covers, term.ranges)
 
     def sum_to(self, node: Expr, term: Term) -> Term:
         """`term`, summed over the axes along which `node` is broadcast."""
-        over = tuple(axis for axis in term.domain if axis not in node.axes)
+        kept = ranges.with_rows(node.axes, term.ranges)
+        over = tuple(axis for axis in term.domain if axis not in kept)
         if not over:
             return term
-        domain = tuple(axis for axis in term.domain if axis in node.axes)
-        stage = Stage((*self._batch, *domain), over, "add", term.settled)
-        return summed(domain, Load(stage, stage.axes, False), has_gaps=term.live is not build.TRUE)
+        domain = tuple(axis for axis in term.domain if axis in kept)
+        stage = ranges.reduction((*self._batch, *domain), over, "add", term.settled, term.ranges)
+        has_gaps = term.live is not build.TRUE or any(axis.is_ragged for axis in over)
+        return summed(domain, Load(stage, stage.axes, False), has_gaps, term.ranges)
 
     def overlaps(self, root: Expr) -> bool:
         """Whether `root` reads overlapping windows, so that storing it would take more room than what it reads."""
@@ -56,7 +61,7 @@ class Reads:
                 known[node] = _is_window(node) or any(known[operand] for operand in node.operands)
         return known[root]
 
-    def _gather(self, body: Expr, fixed: dict[Axis, Expr], over: Sequence[Axis], cuts: Sequence[Ragged]) -> Expr:
+    def _gather(self, body: Expr, fixed: dict[Axis, Expr], over: Sequence[Axis], cuts: Sequence[Uneven]) -> Expr:
         """The sum of `body` at `fixed`. Residues with a tap fewer get their own sum, so no zero stands in for that tap.
 
         It would cost work, and make a NaN of an infinite cotangent.
@@ -80,14 +85,22 @@ class Reads:
     def _stored(self, expr: Expr, domain: Sequence[Axis]) -> Expr:
         """`expr` as a load of a tensor of its own."""
         axes = tuple(axis for axis in (*self._batch, *domain) if axis in expr.axes)
-        return expr if isinstance(expr, Load) else Load(build.elementwise(axes, expr), axes, False)
+        is_kept = isinstance(expr, Load) or ranges.is_ragged(expr)
+        return expr if is_kept else Load(build.elementwise(axes, expr), axes, False)
 
-    def _scatter(self, load: Load, term: Term) -> Term:
+    def _scatter(self, load: Load, term: Term) -> Term | Scatter:
         batch = self._batch
-        shape = (*(axis.extent for axis in batch), *load.tensor.shape)
-        scatter = Scatter(shape, (*batch, *term.domain), (*batch, *load.subscripts), term.settled)
-        target = build.fresh_axes(load.tensor.shape)
-        return summed(target, Load(scatter, (*batch, *target), False), has_gaps=True)
+        if not ranges.is_ragged(load.tensor):
+            shape = (*(axis.extent for axis in batch), *load.tensor.shape)
+            body = ranges.within(term.ranges, term.settled)
+            over = ranges.rows_first(term.domain, {each.axis: each.rows for each in term.ranges})
+            return build.scatter(shape, (*batch, *over), (*batch, *load.subscripts), body)
+        # A ragged tensor has no memory to add into, so each element looks for its own terms.
+        target = target_axes(load)
+        hits = build.all_of(build.apply("eq", *pair) for pair in zip(target, load.subscripts, strict=True))
+        over = tuple(axis for axis in term.domain if axis not in target)
+        stage = ranges.reduction((*batch, *target), over, "add", term.only(hits).settled, term.ranges)
+        return summed(target, Load(stage, stage.axes, False), True, term.ranges)
 
     def _change_variables(self, term: Term, inversion: Inversion) -> Expr:
         """`term` over the new axes, and zero wherever an old one is out of range.
@@ -133,6 +146,12 @@ class Reads:
             zero_outside.append(axes_found)
         safe = [found for found in zero_outside if found is not None]
         return traverse.with_operands(expr, operands), frozenset().union(*safe) if safe == zero_outside else None
+
+
+def _crosses_ranges(load: Load) -> bool:
+    """Whether a range subscripts anything but its own axis of a ragged tensor."""
+    pairs = zip(load.subscripts, load.tensor.shape, strict=True)
+    return any(ranges.is_ragged(at) and not (isinstance(at, Axis) and at.extent is size) for at, size in pairs)
 
 
 def _guarded(node: Expr) -> Expr | None:

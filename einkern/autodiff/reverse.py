@@ -7,18 +7,15 @@ differentiated once, and the gradient is as large as the program, not as the sum
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from einkern.autodiff import derivatives, extremes, loops
-from einkern.autodiff.calls import Call, Output
+from einkern.autodiff import derivatives, extremes, loops, updates
+from einkern.autodiff.calls import Call, NotDifferentiable, Output
 from einkern.autodiff.reads import Reads
-from einkern.autodiff.terms import Term, summed, total, zero_like
-from einkern.errors import TraceError
-from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Scan, Scanned, Scatter, Stage, Tensor
-
-
-class NotDifferentiable(TraceError):
-    """Raised without the user's line, which only the caller knows."""
+from einkern.autodiff.terms import Term, common_ranges, summed, total, zero_like
+from einkern.ir import affine, build, ranges, traverse
+from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Load, Node, Scan, Scanned, Scatter, Stage, Tensor
+from einkern.ir.ranges import Range
 
 
 def gradients(
@@ -45,6 +42,8 @@ class _Walk:
         self._reads = Reads(batch)
         self._terms: dict[Node, list[Term]] = defaultdict(list)  # a tensor's have one axis for each of its own
         self._parts: dict[Node, dict[int, Tensor | None]] = defaultdict(dict)  # of a scan or call, by position
+        self._scatters: dict[Node, list[Scatter]] = defaultdict(list)  # parts of a tensor's, not yet among its terms
+        self._ranges: dict[Node, tuple[Range, ...]] = {}  # of a call with ragged outputs
         # The dynamic extents that every path from the results to a node runs over, and those of the node in hand.
         self._extents: dict[Node, frozenset[Expr]] = {}
         self._behind: frozenset[Expr] = frozenset()
@@ -53,17 +52,17 @@ class _Walk:
             if node in self._sources or any(child in self._active for child in self._inputs(node)):
                 self._active[node] = None
 
-    def give(self, tensor: Tensor, cotangent: Tensor | None) -> None:
+    def give(self, tensor: Tensor, cotangent: Tensor | None, spans: Sequence[Range] = ()) -> None:
         if cotangent is not None and tensor in self._active:
-            axes = build.fresh_axes(tensor.shape)
-            self._add(tensor, Term(axes, Load(cotangent, (*self._batch, *axes), False), clean=not self._behind))
+            axes = _own_axes(tensor) if ranges.is_ragged(tensor) else build.fresh_axes(tensor.shape)
+            term = summed(axes, Load(cotangent, (*self._batch, *axes), False), False, spans)
+            self._add(tensor, replace(term, clean=not self._behind))
 
     def cotangent(self, tensor: Tensor) -> Tensor | None:
         if tensor not in self._terms:
             return None
-        axes = tensor.axes if isinstance(tensor, Stage) else self._terms[tensor][0].domain
-        value = total([self._over(axes, term) for term in self._terms[tensor]]).settled
-        return self._as_tensor(axes, value)
+        term = self._total(tensor)
+        return self._as_tensor(term.domain, term.settled)
 
     def run(self) -> None:
         for node in reversed(self._active):
@@ -76,10 +75,13 @@ class _Walk:
                 case Stage():
                     self._stage(node)
                 case Scatter():
-                    self._send(node.body, Term(node.over, self._read(node, node.subscripts, guarded=True)))
+                    kept, written = updates.pull_back(node, partial(self._read, node))
+                    self._send(node.initial, kept)
+                    self._send(ranges.unwrap(node.body)[1], written)
                 case Scanned(owner, position) | Output(owner, position):
                     self._parts[owner][position] = self.cotangent(node)
                     self._reach(owner, self._behind)
+                    self._ranges.setdefault(owner, common_ranges(self._terms[node]))
                 case Scan():
                     for tensor, cotangent in loops.pull_back(node, self._parts[node], self._batch, gradients):
                         self.give(tensor, cotangent)
@@ -103,7 +105,7 @@ class _Walk:
 
     def _add(self, node: Node, term: Term) -> None:
         """A sum over no elements sends nothing on, so its zero must not become NaN in a later derivative."""
-        own = {axis.extent for axis in term.domain if isinstance(axis.extent, Expr)}
+        own = {axis.extent for axis in term.domain if isinstance(axis.extent, Expr) and not axis.is_ragged}
         self._reach(node, self._behind | own)
         if not term.clean and (summed_over := sorted(self._behind - own, key=str)):
             happens = build.all_of(build.apply("lt", affine.index(0), extent) for extent in summed_over)
@@ -116,7 +118,9 @@ class _Walk:
     def _expression(self, node: Expr) -> None:
         terms = _merged(self._terms.pop(node))
         if isinstance(node, Load):
-            self._terms[node.tensor] += [self._reads.pull_back(node, term) for term in terms]
+            parts = [self._reads.pull_back(node, term) for term in terms]
+            self._terms[node.tensor] += [part for part in parts if isinstance(part, Term)]
+            self._scatters[node.tensor] += [part for part in parts if isinstance(part, Scatter)]
             self._reach(node.tensor, self._behind)
             return
         assert isinstance(node, Apply)
@@ -129,18 +133,25 @@ class _Walk:
 
     def _stage(self, stage: Stage) -> None:
         if not stage.over:
-            term = total([self._over(stage.axes, term) for term in self._terms[stage]])
+            term = self._total(stage)
             used = stage.body.axes | term.value.axes | term.live.axes
-            domain = tuple(axis for axis in stage.axes if axis.extent != 1 or axis in used)
-            self._send(stage.body, Term(domain, term.value, term.live, term.exact, term.clean))
+            domain = tuple(axis for axis in stage.axes if axis.extent != 1 or axis in used or term.ranges)
+            self._send(stage.body, replace(term, domain=domain))
             return
-        term = Term((*stage.axes, *stage.over), self._read(stage, stage.axes))
+        spans, body = ranges.unwrap(stage.body)
+        outer = self._total(stage).ranges if ranges.is_ragged(stage) else ()
+        every = tuple(sorted((*outer, *spans), key=lambda span: span.axis.serial))
+        term = Term((*stage.axes, *stage.over), self._read(stage, stage.axes), ranges=every)
+
+        def combined(combiner: Combiner, value: Expr) -> Expr:
+            return Load(Stage(stage.axes, stage.over, combiner, ranges.within(spans, value)), stage.axes, False)
+
         if stage.combiner == "mul":
-            term = term.times(loops.product_of_others(stage))
+            term = term.times(updates.product_of_others(body, combined) if spans else loops.product_of_others(stage))
         elif stage.combiner != "add":
             first = Load(extremes.first_extreme(stage), stage.axes, False)
             term = term.only(build.apply("eq", first, extremes.narrow_position(stage.over)))
-        self._send(stage.body, term)
+        self._send(body, term)
 
     def _call(self, call: Call) -> None:
         assert call.rule
@@ -153,8 +164,25 @@ class _Walk:
                 "for which the rule gives nothing; pass the value as an argument"
             )
         cotangents = [self._parts[call].get(position) for position in range(len(call.outputs))]
-        for tensor, cotangent in zip(call.inputs, call.rule(call, cotangents, self._batch), strict=True):
-            self.give(tensor, cotangent)
+        spans = self._ranges[call]
+        for tensor, cotangent in zip(call.inputs, call.rule(call, cotangents, self._batch, spans), strict=True):
+            self.give(tensor, cotangent, spans)
+
+    def _total(self, tensor: Tensor) -> Term:
+        """All of a tensor's cotangent. Each scatter adds into the sum of what came before it, so they share memory."""
+        terms, scatters = self._terms[tensor], self._scatters.pop(tensor, [])
+        axes = (
+            tensor.axes if isinstance(tensor, Stage) else terms[0].domain if terms else build.fresh_axes(tensor.shape)
+        )
+        term = total([self._over(axes, term) for term in terms]) if terms else None
+        for scatter in scatters:
+            own = (*self._batch, *axes)
+            initial = term.settled if term else scatter.initial
+            chained = Scatter(own, initial, scatter.over, scatter.subscripts, "add", scatter.body)
+            term = summed(axes, Load(chained, own, False), has_gaps=not term or term.live is not build.TRUE)
+            self._terms[tensor] = [term]
+        assert term
+        return term
 
     def _read(self, tensor: Tensor, subscripts: Sequence[Expr], guarded: bool = False) -> Expr:
         cotangent = self.cotangent(tensor)
@@ -164,17 +192,27 @@ class _Walk:
     def _over(self, axes: tuple[Axis, ...], term: Term) -> Term:
         """A tensor's cotangent with its axes renamed."""
         used = term.value.axes | term.live.axes
-        if all(old is new or old not in used for old, new in zip(term.domain, axes, strict=True)):
-            return Term(axes, term.value, term.live, term.exact, term.clean)
+        moves: dict[Axis, Expr] = dict(zip(term.domain, axes, strict=True))
+        spans = tuple(span.substituted(moves) for span in term.ranges)
+        if all(old is new or old not in used for old, new in moves.items()):
+            return replace(term, domain=axes, ranges=spans)
         subscripts = [affine.index(0) if axis.extent == 1 else axis for axis in axes]
         value = Load(self._as_tensor(term.domain, term.settled), (*self._batch, *subscripts), False)
-        return summed(axes, value, has_gaps=term.live is not build.TRUE)
+        return summed(axes, value, term.live is not build.TRUE, spans)
 
     def _as_tensor(self, axes: tuple[Axis, ...], value: Expr) -> Tensor:
         stage = build.elementwise((*self._batch, *axes), value)
         if isinstance(value, Load) and (value.subscripts, value.tensor.shape) == (stage.axes, stage.shape):
             return value.tensor
         return stage
+
+
+def _own_axes(tensor: Tensor) -> tuple[Axis, ...]:
+    """Those in terms of which the ends of a ragged tensor's ranges are written."""
+    while isinstance(tensor, Output):
+        tensor = tensor.call.outputs[tensor.position]
+    assert isinstance(tensor, Stage)
+    return tensor.axes
 
 
 def _merged(terms: Sequence[Term]) -> list[Term]:

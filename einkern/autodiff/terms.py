@@ -7,6 +7,7 @@ from functools import reduce
 
 from einkern.ir import build
 from einkern.ir.nodes import Apply, Axis, Const, Expr
+from einkern.ir.ranges import Range
 
 _DEPTH = 4  # how far `is_finite` looks
 
@@ -17,6 +18,7 @@ class Term:
 
     Where `live` is false the cotangent is zero. A derivative that is NaN or infinite there spoils `value`, which is
     then no longer `clean`. After a sum, `live` is not `exact`: it only says that the sum was not zero.
+    Each ragged axis of `domain` runs over one of `ranges`.
     """
 
     domain: tuple[Axis, ...]
@@ -24,6 +26,7 @@ class Term:
     live: Expr = build.TRUE
     exact: bool = True
     clean: bool = True
+    ranges: tuple[Range, ...] = ()
 
     @property
     def settled(self) -> Expr:
@@ -54,14 +57,24 @@ def total(terms: Sequence[Term]) -> Term:
     if len(terms) == 1:
         return terms[0]
     value = reduce(_add, [term.settled for term in terms])
-    return Term(terms[0].domain, value, reduce(_either, [term.live for term in terms]), all(t.exact for t in terms))
+    live, exact = reduce(_either, [term.live for term in terms]), all(term.exact for term in terms)
+    return Term(terms[0].domain, value, live, exact, ranges=common_ranges(terms))
 
 
-def summed(domain: tuple[Axis, ...], value: Expr, has_gaps: bool) -> Term:
+def common_ranges(terms: Sequence[Term]) -> tuple[Range, ...]:
+    """Reductions over one range differ only in how many of its subscripts had been checked by then."""
+    return tuple(
+        copies[0]._replace(valid=build.all_of(dict.fromkeys(copy.valid for copy in copies)))
+        for copies in zip(*(term.ranges for term in terms), strict=True)
+    )
+
+
+def summed(domain: tuple[Axis, ...], value: Expr, has_gaps: bool, ranges: Sequence[Range] = ()) -> Term:
     """A term read from a tensor. It `has_gaps` if some elements may have received nothing."""
+    kept = tuple(each for each in ranges if each.axis in domain)
     if not has_gaps:
-        return Term(domain, value)
-    return Term(domain, value, build.apply("ne", value, zero_like(value)), exact=False)
+        return Term(domain, value, ranges=kept)
+    return Term(domain, value, build.apply("ne", value, zero_like(value)), exact=False, ranges=kept)
 
 
 def zero_like(expr: Expr) -> Expr:

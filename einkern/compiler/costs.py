@@ -23,6 +23,7 @@ STREAM_START = 256  # bytes that could have been read in the time that it takes 
 
 # Threads. A schedule must not depend on their number, so it is made for a few, and takes more tasks if they are cheap.
 THREADS, IMBALANCE = 4, 0.5
+RAGGED_SKEW = 8  # how much longer than the others a task may be, where data decides its ranges
 SHORT_CALLS, SHORTER = 0.15, 32  # the weight of a call whose dynamic extents are so many times below the typical ones
 FUSION_BIAS = 1.01  # a tie goes to fusing, which needs less memory
 
@@ -43,8 +44,19 @@ LONG_CONTRACTION, CONTRACTION_CHUNK = 5000, 1024  # terms
 FEWEST_CHUNK_ROWS = 32  # so that partial results are a small part of the traffic
 LONG_RUN = 512  # contiguous points, beside which one more partial result or loop costs nothing
 
+# How a scatter runs.
+WIDE_ROW = 32  # elements, beside which sorting their subscript costs little
+SPARSE = 4  # places for each term, beyond which only the places that are hit may be visited
+MOST_BINS, BIN_ELEMENTS = 64, 1 << 20  # private copies of a result, and their elements in all
+
+# How a sort runs.
+COUNTED_SORT = 48  # keys in a row that is sorted by comparing every pair
+FILTERED_SORT = 8  # keys for each one that is wanted, from which most are thrown out first
+SORTING, SORT_START = 20.0, 2000.0  # cycles for a key, and for a row
+
 # Prefetching and non-temporal stores.
 PREFETCH_BYTES = 12 << 10  # how far ahead
+GATHERED_BYTES, GATHERED_ROWS = 4 << 10, 16  # how far ahead, for rows at places that data decides
 MISS_STEPS = 32  # steps of a tile that outlast a cache miss
 HUNGRY_BYTES = 0.25  # read for each cycle of a contraction; with fewer, prefetching costs as much as it saves
 LONG_STORE_BYTES = 4 << 10  # beside which the ragged end of a row costs nothing

@@ -15,7 +15,7 @@ def summary(nest: Nest, names: dict[Tensor, str]) -> str:
 
 def outline(nest: Nest) -> str:
     if nest.reduction:
-        axes = ", ".join(f"{axis.name}:{axis.extent}" for axis in nest.over)
+        axes = ", ".join(f"{axis.name}:{'range' if axis.is_ragged else axis.extent}" for axis in nest.over)
         what = f"{_COMBINERS[nest.reduction.combiner]} over ({axes}) of {_operators(nest.reduction.body)}"
         if total_instructions(nest.value):
             what += f", then {_operators(nest.value)} on the accumulators"

@@ -13,7 +13,7 @@ from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
 from einkern.ir import affine, build
 from einkern.ir.canonical import Canonical
 from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
-from einkern.ir.nodes import Array, Extent, Program, Slice, Tensor
+from einkern.ir.nodes import Array, Extent, Program, Slice, Tensor, While
 
 G = TypeVar("G")  # a target's group: what one kernel computes
 
@@ -105,11 +105,20 @@ class Lowering(ABC, Generic[G]):
         steps: list[Step] = []
         for item in items:
             if isinstance(item, ScanLoop):
-                steps.append(Repeat(item.scan.step, affine.index(item.scan.length), self._lower(item.body, count)))
+                scan = item.scan
+                running = self.buffers[scan.states[-1]] if isinstance(scan, While) else None
+                steps.append(Repeat(scan.step, affine.index(scan.length), self._lower(item.body, count), running))
             else:
-                steps.append(self._kernel(item))
+                steps.append(self._kernel(item)._replace(copies=self._copied_slots(item)))
                 count()
         return tuple(steps)
+
+    def _copied_slots(self, group: G) -> tuple[int, int] | None:
+        """As `Kernel.copies`. The hazards see to it that the two are the very same view if they meet at all."""
+        first, *others = self.nests(group)
+        if others or first.role != "unless in place":
+            return None
+        return self.buffers[first.loads[0].tensor].place, self.buffers[first.tensor].place
 
     def _kernel(self, group: G) -> Kernel:
         """Only the first of equal groups is written. The others launch its code on their own buffers."""

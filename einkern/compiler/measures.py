@@ -8,8 +8,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from einkern.ir import affine, build, formulas, traverse
-from einkern.ir.nodes import Apply, Array, Axis, Expr, Extent, Load, Node, Scan, Scatter, Stage, Tensor
+from einkern.ir import affine, build, formulas, ranges, traverse
+from einkern.ir.nodes import (
+    Apply,
+    Array,
+    Axis,
+    Expr,
+    Extent,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    Stage,
+    Tensor,
+    Within,
+)
 from einkern.ir.operators import OPERATORS, External
 
 # How many terms a float32 accumulator takes before it is added to another and starts again. Where operands are
@@ -77,9 +92,8 @@ def is_total(root: Expr) -> bool:
 
 
 def expressions_of(tensor: Node) -> tuple[Expr, ...]:
-    if isinstance(tensor, Stage):
-        return (tensor.body,)
-    return (*tensor.subscripts, tensor.body) if isinstance(tensor, Scatter) else ()
+    children = tensor.children if isinstance(tensor, Stage | Scatter | Sort) else ()
+    return tuple([child for child in children if isinstance(child, Expr)])
 
 
 def readers(results: Sequence[Tensor]) -> dict[Tensor, list[Node | None]]:
@@ -108,6 +122,37 @@ def reads_each_once(load: Load, axes: Sequence[Axis]) -> bool:
     pairs = zip(load.subscripts, load.tensor.shape, strict=True)
     is_whole = all(isinstance(subscript, Axis) and subscript.extent == size for subscript, size in pairs)
     return is_whole and len(load.subscripts) == len(axes) and set(load.subscripts) == set(axes)
+
+
+def whole_of(value: Expr, axes: Sequence[Axis]) -> Tensor | None:
+    """The tensor that `value` reads, if it is that tensor, element for element."""
+    if not isinstance(value, Load) or value.tensor.shape != tuple(axis.extent for axis in axes):
+        return None
+    pairs = zip(value.subscripts, axes, strict=True)
+    return value.tensor if all(at is axis or (axis.extent == 1 and at.bounds == (0, 0)) for at, axis in pairs) else None
+
+
+def distinct_axes(scatter: Scatter) -> dict[Axis, int]:
+    """The axes along which a scatter never hits one place again, each with the dimension that shows it."""
+    rows = {span.axis: span.rows for span in ranges.unwrap(scatter.body)[0]}
+    return {
+        axis: dim
+        for dim, subscript in enumerate(scatter.subscripts)
+        for axis in scatter.over
+        if subscript.axes <= rows.get(axis, frozenset()) | axis.axes
+        and 0 < abs(affine.coefficient(subscript, axis) or 0) < 1 << 15
+    }
+
+
+def serial_axes(*roots: Expr) -> frozenset[Axis]:
+    """The axes that loops within `roots` need one value of: the rows of a range, and all where lanes are in use."""
+    found: set[Axis] = set()
+    for node in traverse.subexpressions(*roots):
+        if isinstance(node, Within):
+            found |= node.start.axes | node.length.axes | node.valid.axes
+        elif isinstance(node, Reduce) and node.vector:
+            found |= node.axes
+    return frozenset(found)
 
 
 def copied_by(tensor: Tensor) -> Load | None:

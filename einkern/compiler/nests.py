@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from einkern.compiler.measures import has_reuse, length
-from einkern.ir import traverse
-from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scan, Tensor
+from einkern.compiler.measures import has_reuse, length, serial_axes
+from einkern.ir import ranges, traverse
+from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scan, Tensor, Update
 
 T = TypeVar("T")
 
@@ -41,7 +41,14 @@ class Reduction:
     combiner: Combiner
     body: Expr
     total: Load
-    stops: Mapping[Axis, Expr] = field(default_factory=dict)  # where it ends sooner for some outputs than for others
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """Of a nest whose value is the key of a sort along `along`. It writes the whole of its last dimension."""
+
+    along: Axis
+    bound: Expr  # as in `Sort`
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +60,7 @@ class Nest:
     axes: tuple[Axis, ...]
     value: Expr
     reduction: Reduction | None = None
-    # The axes along which a scatter, which adds its value in, may hit one place again. They run in order.
+    # The axes along which a scatter may hit one place again. They run in order.
     colliding: frozenset[Axis] | None = None
     # Whether this is the one nest that defines `tensor`, so that any part can be computed where it is needed.
     movable: bool = True
@@ -62,16 +69,23 @@ class Nest:
     role: str = ""
     tile: Tile = field(default_factory=Tile)
     cycles: float = 0.0
+    stops: Mapping[Axis, Expr] = field(default_factory=dict)  # the axes that end sooner in some rows than in others
+    update: Update = "set"  # how a scatter's value meets what is there
+    ordering: Ordering | None = None
 
     @property
     def over(self) -> tuple[Axis, ...]:
         return self.reduction.over if self.reduction else ()
 
-    @property
+    @cached_property
     def serial(self) -> frozenset[Axis]:
         """The axes of which a tile can take only one value."""
-        stops = self.reduction.stops.values() if self.reduction else ()
-        return frozenset(self.colliding or ()).union(*(stop.axes for stop in stops))
+        return serial_axes(*self.expressions).union(self.colliding or (), *(stop.axes for stop in self.stops.values()))
+
+    @property
+    def expressions(self) -> list[Expr]:
+        inner = [self.reduction.body] if self.reduction else [self.ordering.bound] if self.ordering else []
+        return [*inner, self.value, *self.subscripts, *self.stops.values()]
 
     @cached_property
     def reuses(self) -> bool:
@@ -81,19 +95,22 @@ class Nest:
     def replacing(self, values: Mapping[Expr, Expr]) -> Nest:
         if not values:
             return self
-        if reduction := self.reduction:
-            stops = {axis: traverse.replace(stop, values) for axis, stop in reduction.stops.items()}
-            reduction = replace(reduction, body=traverse.replace(reduction.body, values), stops=stops)
-        subscripts = tuple(traverse.replace(subscript, values) for subscript in self.subscripts)
-        return replace(self, subscripts=subscripts, value=traverse.replace(self.value, values), reduction=reduction)
+        return self.mapping(lambda root: traverse.replace(root, values))
+
+    def mapping(self, change: Callable[[Expr], Expr]) -> Nest:
+        return replace(
+            self,
+            subscripts=tuple(map(change, self.subscripts)),
+            value=change(self.value),
+            reduction=self.reduction and replace(self.reduction, body=change(self.reduction.body)),
+            stops={axis: change(stop) for axis, stop in self.stops.items()},
+        )
 
     @cached_property
     def loads(self) -> list[Load]:
         """What it reads from memory."""
-        if self.reduction is None:
-            return traverse.loads(self.value, *self.subscripts)
-        found = traverse.loads(self.reduction.body, self.value)
-        return [load for load in found if load is not self.reduction.total]
+        total = self.reduction and self.reduction.total
+        return [load for load in traverse.loads(*self.expressions) if load is not total]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +119,12 @@ class ScanLoop(Generic[T]):
 
     scan: Scan
     body: list[T | ScanLoop[T]]
+
+
+def with_stops(body: Expr) -> tuple[Expr, dict[Axis, Expr]]:
+    """The term of `body`, and the length of each of its ranges."""
+    spans, term = ranges.unwrap(body)
+    return term, {span.axis: span.steps for span in spans}
 
 
 def leaves_of(items: Iterable[Any]) -> list[Any]:

@@ -9,8 +9,8 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from einkern.compiler.measures import instructions, is_total, length, volume
-from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Affine, Axis, Const, Expr, Extent, Stage, in_order
+from einkern.ir import affine, build, ranges, traverse
+from einkern.ir.nodes import Affine, Axis, Const, Expr, Extent, Reduce, Stage, in_order
 from einkern.ir.traverse import guard_loads
 
 Form = tuple[tuple[Axis, int], ...]  # a sum of axes with coefficients, in order of creation
@@ -75,8 +75,10 @@ def find_operands(root: Expr, axes: Sequence[Axis], constant: set[Expr]) -> list
     bases: dict[tuple[Form, ...], Operand] = {}
 
     def look_inside(node: Expr) -> Sequence[Expr]:
-        if not (node.reads or (node.dtype.is_float and node.axes)):
+        if not (node.reads or (node.dtype.is_float and node.axes)) or isinstance(node, Reduce):
             return ()
+        if ranges.is_ragged(node):
+            return node.operands
         if forms[node] not in bases:
             bases[forms[node]] = _operand(node, forms[node])
         like = bases[forms[node]]

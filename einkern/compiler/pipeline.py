@@ -12,8 +12,9 @@ from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.materialise import materialise_shared_values
 from einkern.compiler.passes.scans import separate_scans
-from einkern.compiler.passes.scatters import widen_long_scatters
+from einkern.compiler.passes.scatters import arrange_scatters, gather_sparse_scatters, read_before_writing
 from einkern.compiler.passes.slices import slice_arrays
+from einkern.compiler.passes.sorts import prepare_sorts
 from einkern.compiler.passes.split_reductions import split_long_reductions
 from einkern.compiler.schedule import Schedule
 from einkern.ir.canonical import fingerprint
@@ -28,15 +29,17 @@ FIRST_PASSES: list[Pass] = [
     separate_scans,
     reductions.drop_trivial_reductions,
     materialise_shared_values,
-    reductions.gather_sparse_scatters,
-    widen_long_scatters,
+    gather_sparse_scatters,
     inline_stages,
     reductions.merge_nested_reductions,
     reductions.regroup_products,
 ]
 CPU_PASSES: list[Pass] = [
+    arrange_scatters,
+    prepare_sorts,
     reductions.unroll_short_reductions,
     inline_stages,
+    read_before_writing,
     normalise_axes,
     merge_sibling_reductions,
     split_long_reductions,

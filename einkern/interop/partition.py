@@ -9,8 +9,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from einkern.interop.derived import Mask, linearised
-from einkern.ir import build, formulas, scans, traverse
-from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Stage, Tensor
+from einkern.ir import build, formulas, ranges, scans, traverse
+from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Sort, Stage, Tensor
 from einkern.jit.fallback import signature_of, twins, types_of
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.layout import Layout, Layouts, result_layout
@@ -159,9 +159,10 @@ class _Joint:
 
 def _can_be_stored(node: Node) -> bool:
     """A float extreme must have the very bits of one of its terms, and another program may round those otherwise."""
-    if isinstance(node, Stage):
-        return bool(node.over) and not (node.dtype.is_float and node.combiner in ("maximum", "minimum"))
-    return isinstance(node, Scatter | Scanned)
+    if isinstance(node, Stage | Scatter):
+        is_extreme = node.dtype.is_float and node.combiner in ("maximum", "minimum")
+        return bool(node.over) and not is_extreme and not ranges.is_ragged(node)
+    return isinstance(node, Sort | Scanned)
 
 
 def _filling_vectors(layout: Layout) -> Layout:

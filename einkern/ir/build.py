@@ -10,7 +10,7 @@ import numpy as np
 
 from einkern.ir import affine
 from einkern.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, Load, Stage, Tensor
+from einkern.ir.nodes import Apply, Axis, Combiner, Const, Expr, Extent, Load, Scatter, Stage, Tensor, identity_of
 from einkern.ir.operators import COMPARISONS, External
 
 TRUE: Expr = Const(1, BOOL)
@@ -109,6 +109,28 @@ def elementwise(axes: Iterable[Axis], body: Expr) -> Stage:
     return Stage(tuple(axes), (), None, body)
 
 
+def scatter(
+    shape: Iterable[Extent], over: Iterable[Axis], subscripts: Iterable[Expr], body: Expr, combiner: Combiner = "add"
+) -> Scatter:
+    """One that starts from the identity of its combiner."""
+    return Scatter(fresh_axes(shape), identity(combiner, body.dtype), tuple(over), tuple(subscripts), combiner, body)
+
+
+def onto_initial(scatter: Scatter, total: Expr) -> Stage:
+    """What `scatter` comes to, given the `total` of the terms for each of its places."""
+    assert scatter.combiner != "set"
+    is_bare = scatter.initial is identity(scatter.combiner, scatter.dtype)
+    return elementwise(scatter.axes, total if is_bare else apply(scatter.combiner, scatter.initial, total))
+
+
+def identity(combiner: Combiner, dtype: DType) -> Const:
+    return const(identity_of(combiner, dtype), dtype)
+
+
+def clamp(value: Expr, low: Extent, high: Extent) -> Expr:
+    return apply("minimum", apply("maximum", value, affine.index(low)), affine.index(high))
+
+
 def fresh_axes(shape: Iterable[Extent]) -> tuple[Axis, ...]:
     return tuple(Axis(f"i{position}", size) for position, size in enumerate(shape))
 
@@ -127,6 +149,32 @@ def dense_strides(shape: Sequence[Extent], order: Sequence[int] | None = None) -
         strides[position] = step
         step = affine.extent(affine.multiply(step, shape[position]))
     return tuple(strides)
+
+
+def ravel(values: Sequence[Expr], axes: Sequence[Axis]) -> Expr:
+    """The row-major position of the point of `axes` that has these values."""
+    flat = affine.index(0)
+    for value, axis in zip(values, axes, strict=True):
+        flat = affine.add(affine.multiply(flat, axis.extent), value)
+    return flat
+
+
+def unravel(position: Expr, axes: Sequence[Axis]) -> dict[Axis, Expr]:
+    """The values of `axes` at a row-major `position`, which is less than their volume."""
+    values = {}
+    for n in reversed(range(len(axes))):
+        axis, quotient = axes[n], divide(position, affine.product(*(later.extent for later in axes[n + 1 :])))[0]
+        above, values[axis] = divide(quotient, axis.extent) if n else (quotient, quotient)
+        if not isinstance(axis.extent, int):
+            return unravel(above, axes[:n]) | values
+    return values
+
+
+def divide(position: Expr, size: Extent) -> tuple[Expr, Expr]:
+    """The quotient and the remainder."""
+    if isinstance(size, int):
+        return affine.floordiv(position, size), affine.mod(position, size)
+    return apply("floordiv", position, size), apply("mod", position, size)
 
 
 def _casts_exactly(value: Const, dtype: DType) -> bool:
@@ -173,7 +221,7 @@ def _fold_index(op: str, args: tuple[Expr, ...]) -> Expr | None:
     if args[0].dtype is not INT64 or any(arg.lanes > 1 for arg in args):
         return None
     match _call(op, args):
-        case "add" | "sub", left, right if not (left.reads and right.reads):
+        case "add" | "sub", left, right if not (left.reads and right.reads) or _has_range(left, right):
             return affine.combine([(left, 1), (right, 1 if op == "add" else -1)])
         case "neg", value:
             return affine.multiply(value, -1)
@@ -188,6 +236,10 @@ def _fold_index(op: str, args: tuple[Expr, ...]) -> Expr | None:
         case "mod", value, Const(divisor) if divisor > 0:
             return affine.mod(value, int(divisor))
     return None
+
+
+def _has_range(*values: Expr) -> bool:
+    return any(axis.is_ragged for value in values for axis in value.axes)
 
 
 def _fold_integer(op: str, args: tuple[Expr, ...]) -> Expr | None:

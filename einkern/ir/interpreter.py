@@ -8,9 +8,29 @@ from typing import Any, Literal
 
 import numpy as np
 
-from einkern.ir import nodes, scans, traverse
+from einkern.ir import ranges, scans, traverse
 from einkern.ir.arithmetic import Data, compute
-from einkern.ir.nodes import Array, Axis, Expr, Extent, Load, Node, Scan, Scatter, Stage, Symbol, Tensor
+from einkern.ir.nodes import (
+    MAX_EXTENT,
+    Affine,
+    Apply,
+    Array,
+    Axis,
+    Const,
+    Expr,
+    Extent,
+    Load,
+    Node,
+    Scan,
+    Scanned,
+    Scatter,
+    Sort,
+    Stage,
+    Symbol,
+    Tensor,
+    While,
+    identity_of,
+)
 
 _CHUNK = 1 << 20  # the most elements that any subexpression holds at once
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -40,7 +60,7 @@ class _Interpreter:
     def tensors(self, roots: Sequence[Tensor]) -> list[Data]:
         start: Sequence[Node] = roots
         for node in traverse.postorder(start, self._needs):
-            if node not in self._known and not isinstance(node, Expr):
+            if node not in self._known and not isinstance(node, Expr) and not ranges.is_ragged(node):
                 self._known[node] = self._compute(node)
         return [self._known[root] for root in roots]
 
@@ -62,52 +82,75 @@ class _Interpreter:
                 return self._stage(node)
             case Scatter():
                 return self._scatter(node)
+            case Sort():
+                keys = self._stage(Stage((*node.axes, node.along), (), None, node.key))
+                return np.argsort(keys, kind="stable")[..., : self._shape([node.count])[0]]
             case Scan():
                 return self._scan(node)
-            case nodes.Scanned():
+            case Scanned():
                 return self._known[node.scan][node.position]
         raise AssertionError(f"{node} is used outside its scan")
 
-    def _stage(self, stage: Stage) -> Data:
+    def _stage(self, stage: Stage, box: _Chunk | None = None) -> Data:
+        """All of it, or the part in `box`."""
+        box = self._whole(stage.axes) if box is None else box
+        shape = [len(span) for span in box.values()]
         if stage.combiner is None:
-            result = np.empty(self._shape(stage.shape), stage.dtype.numpy)
-            for chunk in self._chunks(stage.axes, [stage.axes]):
-                result[_window(chunk, stage.axes)] = self._values([stage.body], chunk)[0]
+            result = np.empty(shape, stage.dtype.numpy)
+            for chunk in _chunks(box, [stage.axes]):
+                result[_window(chunk, box)] = self._values([stage.body], chunk)[0]
             return result
-
-        combine, axes, body = _COMBINERS[stage.combiner], (*stage.axes, *stage.over), stage.body
+        combine, axes, (spans, body) = _COMBINERS[stage.combiner], (*stage.axes, *stage.over), ranges.unwrap(stage.body)
         wide = np.dtype(np.float64) if stage.dtype.is_float else stage.dtype.numpy
-        result = np.full(self._shape(stage.shape), nodes.identity_of(stage.combiner, stage.dtype), wide)
-        factors = _factors(stage)
-        for chunk in self._chunks(axes, [stage.axes, *(factor.axes for factor in factors)] if factors else [axes]):
-            if factors:
-                part = _contract(self._values(factors, chunk), len(stage.axes))
-            else:
-                terms = np.broadcast_to(self._values([body], chunk)[0], [len(span) for span in chunk.values()])
-                part = combine.reduce(terms, axis=tuple(range(len(stage.axes), len(axes))), dtype=wide)
-            window = _window(chunk, stage.axes)
-            result[window] = combine(result[window], part)
+        result = np.full(shape, identity_of(stage.combiner, stage.dtype), wide)
+        factors, rows = _factors(stage), frozenset[Axis]().union(*(span.rows for span in spans))
+        for part in self._rows(box | self._whole(stage.over), [axis for axis in axes if axis in rows], spans):
+            for chunk in _chunks(part, [stage.axes, *(factor.axes for factor in factors)] if factors else [axes]):
+                if factors:
+                    total = _contract(self._values(factors, chunk), len(stage.axes))
+                else:
+                    terms = np.broadcast_to(self._values([body], chunk)[0], [len(span) for span in chunk.values()])
+                    total = combine.reduce(terms, axis=tuple(range(len(stage.axes), len(axes))), dtype=wide)
+                window = _window(chunk, box)
+                result[window] = combine(result[window], total)
         return _narrowed(result, stage.dtype.numpy)
 
+    def _load_ragged(self, stage: Stage, subscripts: list[Data], guarded: bool) -> Data:
+        """Computes only the box that `subscripts` reach."""
+        box = self._whole(stage.axes)
+        for axis, subscript in zip(stage.axes, subscripts, strict=True):
+            box[axis] = box[axis][max(int(subscript.min()), 0) : max(int(subscript.max()) + 1, 0)]
+        local = [subscript - span.start for subscript, span in zip(subscripts, box.values(), strict=True)]
+        return _load(self._stage(stage, box), local, guarded)
+
     def _scatter(self, scatter: Scatter) -> Data:
-        shape = self._shape(scatter.shape)
-        result = np.zeros(math.prod(shape), np.float64 if scatter.dtype.is_float else scatter.dtype.numpy)
-        for chunk in self._chunks(scatter.over, [scatter.over]):
-            *subscripts, terms = self._values([*scatter.subscripts, scatter.body], chunk)
-            offset = np.zeros([len(span) for span in chunk.values()], np.int64)
-            for subscript, size in zip(subscripts, shape, strict=True):
-                offset = offset * size + subscript
-            inside, offset, terms = np.broadcast_arrays(_inside(subscripts, shape), offset, terms)
-            np.add.at(result, offset[inside], terms[inside].astype(result.dtype))
+        shape, (spans, body) = self._shape(scatter.shape), ranges.unwrap(scatter.body)
+        result = self._stage(Stage(scatter.axes, (), None, scatter.initial)).reshape(-1)
+        if scatter.dtype.is_float and scatter.combiner != "set":
+            result = result.astype(np.float64)
+        rows = scatter.over[: max((scatter.over.index(span.axis) for span in spans), default=0)]  # to keep the order
+        for part in self._rows(self._whole(scatter.over), rows, spans):
+            for chunk in _chunks(part, [scatter.over]):
+                *subscripts, terms = self._values([*scatter.subscripts, body], chunk)
+                offset = np.zeros([len(span) for span in chunk.values()], np.int64)
+                for subscript, size in zip(subscripts, shape, strict=True):
+                    offset = offset * size + subscript
+                inside, offset, terms = np.broadcast_arrays(_inside(subscripts, shape), offset, terms)
+                if scatter.combiner == "set":
+                    result[offset[inside]] = terms[inside]
+                else:
+                    _COMBINERS[scatter.combiner].at(result, offset[inside], terms[inside].astype(result.dtype))
         return _narrowed(result.reshape(shape), scatter.dtype.numpy)
 
     def _scan(self, scan: Scan) -> list[Data]:
         (length,) = self._shape([scan.length])
-        own = {scan.step, *scan.states}
+        own = set(scan.variables)
         body = [node for node, free in self._loop_variables.items() if not own.isdisjoint(free)]
         states = self.tensors(scan.initial)
         stacks = [np.empty((length, *self._shape(tensor.shape)), tensor.dtype.numpy) for tensor in scan.emitted]
         for step in range(length):
+            if isinstance(scan, While) and not stacks and not states[0].any():
+                break
             self._known.update(zip(scan.states, states, strict=True))
             self._known[scan.step] = np.asarray(step, np.int64)
             for stack, row in zip(stacks, self.tensors(scan.emitted), strict=True):
@@ -120,16 +163,21 @@ class _Interpreter:
     def _shape(self, shape: Iterable[Extent]) -> tuple[int, ...]:
         return tuple(size if isinstance(size, int) else int(self._values([size], {})[0]) for size in shape)
 
-    def _chunks(self, axes: Sequence[Axis], groups: Sequence[Iterable[Axis]]) -> Iterator[_Chunk]:
-        """Boxes that tile `axes`, each so small that no one of `groups` spans more than a chunk."""
-        sizes = dict(zip(axes, self._shape(axis.extent for axis in axes), strict=True))
-        steps = {axis: max(size, 1) for axis, size in sizes.items()}
-        for group in map(set, groups):
-            while math.prod(steps[axis] for axis in group) > _CHUNK:
-                first = next(axis for axis in axes if axis in group and steps[axis] > 1)
-                steps[first] = (steps[first] + 1) // 2
-        for corner in itertools.product(*(range(0, sizes[axis], steps[axis]) for axis in axes)):
-            yield {axis: range(at, min(at + steps[axis], sizes[axis])) for axis, at in zip(axes, corner, strict=True)}
+    def _whole(self, axes: Sequence[Axis]) -> _Chunk:
+        return {axis: range(MAX_EXTENT if axis.is_ragged else self._shape([axis.extent])[0]) for axis in axes}
+
+    def _rows(self, box: _Chunk, rows: Sequence[Axis], spans: Sequence[ranges.Range]) -> Iterator[_Chunk]:
+        """`box` at each point of `rows` in turn, with every range cut to its length there."""
+        if not all(box.values()):
+            return
+        ready = [span for span in spans if span.rows.isdisjoint(rows)]
+        for span in ready:
+            steps = self._values([span.steps], {axis: box[axis] for axis in span.rows})[0]
+            box = box | {span.axis: range(steps.item())}
+        if not rows:
+            yield box
+        for at in box[rows[0]] if rows else ():
+            yield from self._rows(box | {rows[0]: range(at, at + 1)}, rows[1:], [s for s in spans if s not in ready])
 
     def _values(self, roots: Sequence[Expr], chunk: _Chunk) -> list[Data]:
         """`roots` over `chunk`, each with one dimension for each axis, of size 1 where it does not vary."""
@@ -147,13 +195,15 @@ class _Interpreter:
 
     def _value(self, node: Expr, operands: list[Data]) -> Data:
         match node:
-            case nodes.Const():
+            case Const():
                 return np.asarray(node.value, node.dtype.numpy)
-            case nodes.Affine():
+            case Affine():
                 parts = (operand * factor for operand, (_, factor) in zip(operands, node.terms, strict=True))
                 return np.asarray(sum(parts, np.int64(node.offset)))
-            case nodes.Apply():
+            case Apply():
                 return compute(node.op, operands, node.dtype)
+            case Load(Stage() as stage) if ranges.is_ragged(stage):
+                return self._load_ragged(stage, operands, node.guarded)
             case Load():
                 return _load(self._known[node.tensor], operands, node.guarded)
         return np.asarray(self._known[node])
@@ -168,8 +218,19 @@ def _narrowed(wide: Data, dtype: np.dtype[Any]) -> Data:
     return np.where(moves, np.nextafter(nearest, np.where(rises, np.inf, -np.inf).astype(dtype)), nearest)
 
 
-def _window(chunk: _Chunk, axes: Sequence[Axis]) -> tuple[slice, ...]:
-    return tuple(slice(chunk[axis].start, chunk[axis].stop) for axis in axes)
+def _chunks(box: _Chunk, groups: Sequence[Iterable[Axis]]) -> Iterator[_Chunk]:
+    """Boxes that tile `box`, each so small that no one of `groups` spans more than a chunk."""
+    steps = {axis: max(len(span), 1) for axis, span in box.items()}
+    for group in map(set, groups):
+        while math.prod(steps[axis] for axis in group) > _CHUNK:
+            first = next(axis for axis in box if axis in group and steps[axis] > 1)
+            steps[first] = (steps[first] + 1) // 2
+    for corner in itertools.product(*(range(0, len(span), steps[axis]) for axis, span in box.items())):
+        yield {axis: box[axis][at : at + steps[axis]] for axis, at in zip(box, corner, strict=True)}
+
+
+def _window(chunk: _Chunk, box: _Chunk) -> tuple[slice, ...]:
+    return tuple(slice(chunk[axis].start - span.start, chunk[axis].stop - span.start) for axis, span in box.items())
 
 
 def _inside(subscripts: Sequence[Data], shape: Sequence[int]) -> Data:
@@ -196,7 +257,7 @@ def _load(data: Data, subscripts: list[Data], guarded: bool) -> Data:
 def _factors(stage: Stage) -> tuple[Expr, ...]:
     """The two sides of a stage that is a plain contraction, which NumPy can do without forming each product."""
     match stage:
-        case Stage(_, over, "add", nodes.Apply("mul", (left, right), dtype)) if dtype.is_float:
+        case Stage(_, over, "add", Apply("mul", (left, right), dtype)) if dtype.is_float:
             return (left, right) if set(over) <= left.axes & right.axes else ()
     return ()
 

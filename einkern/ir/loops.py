@@ -162,14 +162,16 @@ class Kernel(NamedTuple):
     traffic: int = 0  # bytes of the distinct tensors that one launch reads or writes outside scratch memory
     # Equal kernels share one `body`. This says what stands here for the buffers and symbols that it names.
     arguments: Mapping[Any, Any] = {}
+    copies: tuple[int, int] | None = None  # the slots of an input and an output: it is skipped where they are one
 
 
 class Repeat(NamedTuple):
-    """Runs `steps` for `symbol` in `range(times)`, in order."""
+    """Runs `steps` for `symbol` in `range(times)`, in order, but only while the bool in `running` is true."""
 
     symbol: Symbol
     times: Expr
     steps: tuple[Step, ...]
+    running: Buffer | None = None
 
 
 Step: TypeAlias = Kernel | Repeat

@@ -24,6 +24,7 @@ from einkern.ir.dtypes import BOOL, INT64, DType
 
 Extent: TypeAlias = "int | Expr"  # an Expr here is a function of symbols only
 Combiner: TypeAlias = Literal["add", "mul", "maximum", "minimum"]
+Update: TypeAlias = Combiner | Literal["set"]  # how a write meets what a place holds
 
 MAX_EXTENT = 1 << 48
 _NO_AXES: frozenset[Axis] = frozenset()
@@ -130,6 +131,17 @@ class LoopCounter(Symbol):
     """The counter of a scan. It has a value only inside that scan's loop."""
 
 
+class Ragged(Symbol):
+    """The extent of a range's axis. It has no value: a `Within` gives the length, which may differ from row to row.
+
+    A stage with such an axis is never stored. It is computed where it is read, at points within the range.
+    """
+
+    @staticmethod
+    def about(name: str, typical: int) -> Ragged:
+        return Ragged(name, (0, MAX_EXTENT), typical)
+
+
 class Axis(Expr):
     """A variable that runs over `0 <= axis < extent`."""
 
@@ -148,6 +160,10 @@ class Axis(Expr):
     @property
     def settled(self) -> bool:
         return hasattr(self, "extent")
+
+    @property
+    def is_ragged(self) -> bool:
+        return type(getattr(self, "extent", None)) is Ragged
 
     def settle(self, extent: Extent) -> None:
         """Sets the extent, once. A trace may learn it late; what was built before keeps its wider bounds."""
@@ -200,6 +216,49 @@ class Load(Expr):
 
 
 @dataclass(eq=False, repr=False)
+class Within(Expr):
+    """`term`, for the `length` first values of a ragged `axis`. The user's index is `start + axis`.
+
+    It stands at the top of the body that combines over `axis`. A range that is not `valid` would read out of bounds,
+    and counts as empty.
+    """
+
+    axis: Axis
+    start: Expr
+    length: Expr
+    valid: Expr
+    term: Expr
+
+    def __post_init__(self) -> None:
+        self._inherit((self.axis, self.start, self.length, self.valid, self.term))
+        self.dtype, self.bounds = self.term.dtype, self.term.bounds
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Within(*children)
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Expr):
+    """`body` combined over `over`, in a loop of its own: what a ragged reduction becomes in its reader.
+
+    The lanes of a vector go along `vector`, if it has one. That is so in every reader, and so are the bits.
+    """
+
+    over: tuple[Axis, ...]
+    combiner: Combiner
+    body: Expr
+    vector: Axis | None
+
+    def __post_init__(self) -> None:
+        self._inherit((self.body,))
+        self.dtype, self.axes, self.reads = self.body.dtype, self.axes.difference(self.over), True
+        self.bounds = self.dtype.limits
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Reduce(self.over, self.combiner, children[0], self.vector)
+
+
+@dataclass(eq=False, repr=False)
 class Array(Tensor):
     """Memory that the caller passes: an input, or the place of a result. Strides count elements.
 
@@ -239,15 +298,45 @@ class Stage(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Scatter(Tensor):
-    """Zeros, with `body` added at `subscripts` for every point of `over`. What falls outside is dropped."""
+    """`scatter[axes] = initial`, then updated with `body` at `subscripts` for every point of `over`.
 
-    shape: tuple[Extent, ...]
+    Points go in row-major order. What falls outside is dropped.
+    """
+
+    axes: tuple[Axis, ...]
+    initial: Expr
     over: tuple[Axis, ...]
     subscripts: tuple[Expr, ...]
+    combiner: Update
     body: Expr
 
     def __post_init__(self) -> None:
-        self.dtype, self.children = self.body.dtype, (*self.subscripts, self.body)
+        self.dtype, self.children = self.body.dtype, (self.initial, *self.subscripts, self.body)
+        self.shape = tuple([axis.extent for axis in self.axes])
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Scatter(self.axes, children[0], self.over, tuple(children[1:-1]), self.combiner, children[-1])
+
+
+@dataclass(eq=False, repr=False)
+class Sort(Tensor):
+    """For each point of `axes`, the values of `along` with the `count` least integer `key`s. Ties keep their order.
+
+    None of those keys is greater than `bound`.
+    """
+
+    axes: tuple[Axis, ...]
+    along: Axis
+    count: Extent
+    key: Expr
+    bound: Expr
+
+    def __post_init__(self) -> None:
+        self.dtype, self.children = INT64, (self.key, self.bound)
+        self.shape = (*(axis.extent for axis in self.axes), self.count)
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Sort(self.axes, self.along, self.count, *children)
 
 
 @dataclass(eq=False, repr=False)
@@ -275,6 +364,20 @@ class Scan(Node):
 
     def __post_init__(self) -> None:
         self.children = (*self.initial, *self.updated, *self.emitted)
+
+    @property
+    def variables(self) -> tuple[LoopCounter | State, ...]:
+        """What has a value only inside the loop."""
+        return (self.step, *self.states)
+
+    def rebuilt(self, children: Sequence[Any]) -> Scan:
+        count = len(self.states)
+        parts = children[:count], children[count : 2 * count], children[2 * count :]
+        return type(self)(self.step, self.length, self.states, *map(tuple, parts))
+
+
+class While(Scan):
+    """A scan whose first state says where it is still running. Once that is nowhere, steps change nothing."""
 
 
 @dataclass(eq=False, repr=False)

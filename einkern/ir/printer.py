@@ -3,8 +3,31 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from einkern.ir import loops, nodes, traverse
-from einkern.ir.nodes import Apply, Array, Axis, Const, Expr, Extent, Load, Node, Program, Scan, Stage, Tensor
+from einkern.ir import loops, traverse
+from einkern.ir.nodes import (
+    Affine,
+    Apply,
+    Array,
+    Axis,
+    Const,
+    Expr,
+    Extent,
+    Load,
+    Node,
+    Program,
+    Reduce,
+    Scan,
+    Scanned,
+    Scatter,
+    Slice,
+    Sort,
+    Stage,
+    State,
+    Symbol,
+    Tensor,
+    While,
+    Within,
+)
 
 _SHORT, _LONG = 24, 100  # a shared expression is named beyond the first length, and any beyond the second
 _ATOM, _PRODUCT, _SUM = 9, 7, 6
@@ -26,6 +49,7 @@ _INFIX = {
     "ne": ("!=", 1),
 }
 _REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "max", "minimum": "min"}
+_UPDATES = {"add": "+=", "mul": "*=", "maximum": "max=", "minimum": "min=", "set": "="}
 
 
 def show(node: Node) -> str:
@@ -96,8 +120,9 @@ class _Printer:
                 self.line(f"kernel {name}, with {', '.join(f'{b.name} for {a.name}' for a, b in arguments.items())}")
             case loops.Kernel(name, task, body, parallel):
                 self.block(f"kernel {name}, {'parallel ' if parallel else ''}for {self._ranges([task])}:", body)
-            case loops.Repeat(symbol, times, steps):
-                self.block(f"repeat {self._name(symbol)} < {self.define([times])[0]}:", steps)
+            case loops.Repeat(symbol, times, steps, running):
+                condition = f" while {running.name}" if running else ""
+                self.block(f"repeat {self._name(symbol)} < {self.define([times])[0]}{condition}:", steps)
             case loops.Loop(axis, start, stop, body):
                 self.block(f"for {self._name(axis)} in range({', '.join(self.define([start, stop]))}):", body)
             case loops.When(condition, body):
@@ -120,23 +145,28 @@ class _Printer:
         name = self._name(node)
         match node:
             case Array():
-                start = f" from {self._extents([node.start])}" if isinstance(node, nodes.Slice) else ""
+                start = f" from {self._extents([node.start])}" if isinstance(node, Slice) else ""
                 self.line(f"{name}: {self.layout(node)} = {'frozen ' if node.frozen else ''}slot {node.slot}{start}")
-            case nodes.State():
+            case State():
                 self.line(f"{name}: {self._type(node)}")
             case Stage(axes, over, combiner, body):
                 head = f"{name}[{self._ranges(axes)}]: {node.dtype} ="
                 reduction = f" {_REDUCTIONS[combiner]}({self._ranges(over)})" if combiner else ""
                 self.line(f"{head}{reduction} {self._text(body)}")
-            case nodes.Scatter(_, over, subscripts, body):
-                action = f"[{self._list(subscripts)}] += {self._text(body)}"
-                self.line(f"{name}: {self._type(node)} = scatter({self._ranges(over)}) {action}")
+            case Scatter(axes, initial, over, subscripts, combiner, body):
+                action = f"[{self._list(subscripts)}] {_UPDATES[combiner]} {self._text(body)}"
+                head = f"{name}[{self._ranges(axes)}]: {node.dtype} = {self._text(initial)}"
+                self.line(f"{head}, then scatter({self._ranges(over)}) {action}")
+            case Sort(axes, along, count, key):
+                head = f"{name}[{self._ranges(axes)}]: {node.dtype} = first {self._extents([count])}"
+                self.line(f"{head} of sort({self._ranges([along])}) by {self._text(key)}")
             case Scan(step, length, states, initial, updated, emitted):
                 carried = zip(states, initial, updated, strict=True)
                 parts = ["{} from {} to {}".format(*map(self._name, triple)) for triple in carried]
                 parts += [f"emit {self._name(tensor)}" for tensor in emitted]
-                self.line(f"{name} = scan({self._name(step)} < {self._extents([length])}) {'; '.join(parts)}")
-            case nodes.Scanned(scan, position):
+                kind = "while" if isinstance(node, While) else "scan"
+                self.line(f"{name} = {kind}({self._name(step)} < {self._extents([length])}) {'; '.join(parts)}")
+            case Scanned(scan, position):
                 self.line(f"{name}: {self._type(node)} = {self._name(scan)}.{position}")
             case _:
                 self.line(f"{name} = {type(node).__name__}({self._list(node.children)})")
@@ -146,7 +176,7 @@ class _Printer:
         match node:
             case Const(value, dtype):
                 return _constant(value, dtype.name), _ATOM
-            case nodes.Affine():
+            case Affine():
                 return self._affine(node), _SUM
             case Apply(op, (left, right)) if op in _INFIX:
                 symbol, binding = _INFIX[op]
@@ -156,6 +186,10 @@ class _Printer:
                 return f"{function}({self._list(args)})", _ATOM
             case Load(tensor, subscripts, guarded):
                 return f"{self._name(tensor)}{'?' if guarded else ''}[{self._list(subscripts)}]", _ATOM
+            case Within():
+                return f"within({self._list(node.operands)})", _ATOM
+            case Reduce(over, combiner, body):
+                return f"{_REDUCTIONS[combiner]}({self._ranges(over)}; {self._text(body)})", _ATOM
             case loops.Fetch(buffer, offset, mask, lanes):
                 return self._access(buffer, offset, mask, lanes), _ATOM
             case loops.Shuffle(sources, picks):
@@ -164,7 +198,7 @@ class _Printer:
                 return f"<{' '.join(map(str, values))}>", _ATOM
         return self._name(node), _ATOM
 
-    def _affine(self, node: nodes.Affine) -> str:
+    def _affine(self, node: Affine) -> str:
         text = ""
         for term, factor in node.terms:
             plain = abs(factor) == 1 and (factor > 0 or bool(text))
@@ -196,12 +230,12 @@ class _Printer:
 
     def _name(self, node: Node) -> str:
         if node not in self._names:
-            if isinstance(node, Axis | nodes.Symbol):
+            if isinstance(node, Axis | Symbol):
                 self._stems[node.name + "'"] += 1
                 count = self._stems[node.name + "'"]
                 self._names[node] = node.name if count == 1 else f"{node.name}'{count}"
             else:
-                stems = {Array: "in", nodes.Slice: "in", nodes.State: "state", Scan: "loop", loops.Register: "r"}
+                stems = {Array: "in", Slice: "in", State: "state", Scan: "loop", loops.Register: "r"}
                 self._names[node] = self._numbered(stems.get(type(node), "t"))
         return self._names[node]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from einkern.ir import traverse
-from einkern.ir.nodes import LoopCounter, Node, Scan, Scanned, State, Tensor
+from einkern.ir.nodes import LoopCounter, Node, Scan, Scanned, State, Tensor, While
 
 _NONE: frozenset[Node] = frozenset()
 
@@ -16,7 +16,7 @@ def loop_variables(*roots: Node) -> dict[Node, frozenset[Node]]:
         for child in node.children:
             if not free[child] <= found:
                 found = found | free[child]
-        free[node] = found - {node.step, *node.states} if isinstance(node, Scan) else found
+        free[node] = found.difference(node.variables) if isinstance(node, Scan) else found
     return free
 
 
@@ -29,7 +29,7 @@ def drop_unused_results(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
             return sources.get(node, node.children)
         scan = node.scan
         sources.update(zip(scan.states, zip(scan.initial, scan.updated, strict=True), strict=True))
-        return [(*scan.states, *scan.emitted)[node.position]]
+        return [(*scan.states, *scan.emitted)[node.position], *scan.states[: isinstance(scan, While)]]
 
     start: Sequence[Node] = roots
     live = set(traverse.postorder(start, needs))
@@ -53,7 +53,7 @@ def drop_unused_results(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def _only(scan: Scan, positions: Sequence[int]) -> Scan:
     count = len(scan.states)
     states = [position for position in positions if position < count]
-    return Scan(
+    return type(scan)(
         scan.step,
         scan.length,
         tuple(scan.states[k] for k in states),

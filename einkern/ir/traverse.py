@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from einkern.ir import affine, build
-from einkern.ir.nodes import Affine, Apply, Axis, Expr, Load, Node, Scan, Scanned, Scatter, Stage, Tensor
+from einkern.ir.nodes import Affine, Apply, Axis, Expr, Load, Node, Scanned, Stage, Tensor
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
@@ -67,12 +67,6 @@ def with_children(node: Node, children: Sequence[Any]) -> Node:
             return build.load(children[0], children[1:], node.guarded)
         case Stage():
             return type(node)(node.axes, node.over, node.combiner, children[0])
-        case Scatter():
-            return Scatter(node.shape, node.over, tuple(children[:-1]), children[-1])
-        case Scan():
-            count = len(node.states)
-            parts = children[:count], children[count : 2 * count], children[2 * count :]
-            return Scan(node.step, node.length, node.states, *map(tuple, parts))
         case Scanned():
             return Scanned(children[0], node.position)
     return node.rebuilt(children)

@@ -11,7 +11,7 @@ import numpy as np
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import formulas, traverse
-from einkern.ir.nodes import Expr, Program, Scan, Scatter, Stage, Symbol, Tensor
+from einkern.ir.nodes import Expr, Program, Ragged, Scan, Scatter, Sort, Stage, Symbol, Tensor
 from einkern.jit.arguments import Item
 from einkern.jit.layout import Layouts, Sizes, result_layout
 from einkern.language import tracing
@@ -153,10 +153,12 @@ def _dynamic_lengths(results: Sequence[Tensor], checks: Sequence[Tensor]) -> dic
         if isinstance(node, Stage | Scatter):
             chooses = isinstance(node, Stage) and node.combiner in ("maximum", "minimum") and node.dtype.kind != "bool"
             extents += [(axis.extent, int(chooses and node not in checks)) for axis in node.over]
+        elif isinstance(node, Sort):
+            extents.append((node.along.extent, 0))
         elif isinstance(node, Scan):
             extents.append((node.length, 0))
         for extent, least in extents:
-            if not isinstance(extent, int):
+            if not isinstance(extent, int | Ragged):
                 lengths[extent] = max(lengths.get(extent, 0), least)
     if odd := [length for length in lengths if not formulas.can_spell(length)]:
         raise error(TraceError, f"an extent must be integer arithmetic on dynamic ones, and {odd[0]} is not")

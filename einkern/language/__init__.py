@@ -11,7 +11,6 @@ from einkern.language.creation import (
     ones as ones,
     ones_like as ones_like,
     random as random,
-    scatter_add as scatter_add,
     zeros as zeros,
     zeros_like as zeros_like,
 )
@@ -43,7 +42,15 @@ from einkern.language.elementwise import (
     where as where,
 )
 from einkern.language.gradients import stop_gradient as stop_gradient
-from einkern.language.loops import scan as scan
+from einkern.language.loops import scan as scan, while_loop as while_loop
+from einkern.language.ordering import (
+    argsort as argsort,
+    nonzero as nonzero,
+    searchsorted as searchsorted,
+    sort as sort,
+    take_along_axis as take_along_axis,
+    top_k as top_k,
+)
 from einkern.language.products import einsum as einsum, matmul as matmul
 from einkern.language.reductions import (
     all as all,
@@ -72,6 +79,7 @@ from einkern.language.shaping import (
     swapaxes as swapaxes,
     transpose as transpose,
 )
+from einkern.language.updates import scatter_add as scatter_add
 from einkern.language.value import Index as Index, Value as Value
 
 if not _typing.TYPE_CHECKING:  # type checkers go by `as`

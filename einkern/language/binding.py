@@ -9,6 +9,7 @@ from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, Stage, Tensor, in_order
 from einkern.language import context, extents, limits
 from einkern.language.operands import lift, subscripts_of
+from einkern.language.ranges import RangeIndex, require_ends_free, with_rows
 from einkern.language.sites import error
 from einkern.language.value import Index, Value
 
@@ -26,18 +27,32 @@ def indices(names: str | int) -> tuple[Index, ...]:
     return tuple(Index(f"i{number}", None) for number in range(count))
 
 
-def index(name: str, extent: Any = None) -> Index:
-    """One new index, from 0 up to `extent`. It may subscript a longer axis."""
+def index(name: str, extent: Any = None, *, start: Any = None, stop: Any = None) -> Index:
+    """One new index, from 0 up to `extent`. It may subscript a longer axis.
+
+    With `stop` it is a range, `start <= index < stop`, whose ends may be data or depend on other indices.
+    """
     if not isinstance(name, str):
         raise error(TraceError, f"an index needs a name first, as in ek.index('r', 3), not {name!r}")
+    if stop is not None and extent is not None:
+        raise error(TraceError, f"index {name} takes an extent or stop=, but not both")
+    if stop is not None:
+        return RangeIndex(name, 0 if start is None else start, stop)
+    if start is not None:
+        raise error(TraceError, f"index {name} has start=, so it is a range, and needs stop= in place of an extent")
     return Index(name, None if extent is None else extents.extent(extent, f"the extent of index {name}"))
 
 
 def tensor(indices: Any, value: Any) -> Value:
     """Turns free indices of `value` into its leading axes. An index that it lacks broadcasts."""
     body, axes = lift(value), bind(indices, "ek.tensor")
+    if ragged := [axis.name for axis in axes if axis.is_ragged]:
+        raise error(
+            ShapeError, f"the range {ragged[0]} has no extent, so it cannot become an axis; reduce it with over="
+        )
+    require_ends_free(body.free, axes, "ek.tensor")
     shape = (*(axis.extent for axis in axes), *body.extents)
-    outer = in_order((body.free & body.expr.axes).difference(axes))
+    outer = tuple(axis for axis in used_indices(body) if axis not in axes)
     stage = build.elementwise((*outer, *axes, *body.axes), body.expr)
     return body.like(Load(stage, (*outer, *positional(shape)), False), shape, body.free.difference(axes))
 
@@ -63,6 +78,11 @@ def free_indices(free: frozenset[Axis]) -> tuple[Axis, ...]:
     for axis in in_order(free):
         extents.known(axis)
     return in_order(free)
+
+
+def used_indices(value: Value) -> tuple[Axis, ...]:
+    """Those of its free indices that its elements really vary along."""
+    return in_order(with_rows(value.free & value.expr.axes))
 
 
 def positional(shape: Sequence[Extent]) -> tuple[Expr, ...]:
@@ -112,7 +132,7 @@ def element_at(value: Value, subscripts: Sequence[Expr], guarded: bool = False) 
             return build.cast(build.load(core.tensor, (*outer, *subscripts), guarded), value.expr.dtype)
     if not guarded and isinstance(core, Axis):
         return traverse.substitute(value.expr, moves)
-    indices = in_order(value.free & value.expr.axes)
+    indices = used_indices(value)
     return build.load(stage(value, indices), (*indices, *subscripts), guarded)
 
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
-from einkern.ir import affine, build, scans, traverse
+from einkern.ir import affine, build, ranges, scans, traverse
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Symbol, Tensor, in_order
 from einkern.language import extents
 from einkern.language.finishing import refold
+from einkern.language.ranges import Scope, spans_of
 from einkern.language.sites import Site, here
 from einkern.language.value import Value
 
@@ -43,6 +44,12 @@ class Requirement:
     site: Site
     kind: type[EinkernError]
     explain: Callable[[int], str]
+    scope: Scope
+    running: Expr  # it counts only where this holds
+
+    @property
+    def needs_data(self) -> bool:
+        return self.holds.reads or self.running.reads or ranges.is_ragged(self.holds)
 
     def for_every(self, counter: LoopCounter, time: Axis) -> "Requirement":
         """The same with `time`, which joins the domain, in place of a scan's `counter`."""
@@ -50,10 +57,13 @@ class Requirement:
         return replace(self, holds=holds, witness=witness, domain=self.domain | {time})
 
 
-def require_inside(subscript: Value, size: Extent, where: str) -> None:
-    """`subscript` must lie on the axis of this `size` that `where` names."""
+def require_inside(subscript: Value, size: Extent, where: str) -> bool:
+    """`subscript` must lie on the axis of this `size` that `where` names.
+
+    Says whether it is safe to use even if the check fails, as one is that goes steadily along a range.
+    """
     expr = build.cast(subscript.expr, INT64)
-    gathers = expr.reads
+    gathers = expr.reads or ranges.is_ragged(expr)
     indices = in_order(subscript.free)
     spelled = None if gathers else expr
 
@@ -67,7 +77,13 @@ def require_inside(subscript: Value, size: Extent, where: str) -> None:
             f"of size {size}. Use .padded(fill)[...] to read beyond the edge, or a shorter ek.index(name, extent)"
         )
 
+    ragged = [axis for axis in in_order(expr.axes) if axis.is_ragged]
+    is_read = all(axis.settled and axis.extent != 0 for axis in (*subscript.free, *subscript.axes))
+    if ragged and is_read and (ends := subscript.trace.ranges[ragged[-1]].confine(expr, size)):
+        _require(ends[0], build.apply("keep", ends[1]), subscript, BoundsError, explain)  # no plain sum, for `_outcome`
+        return True
     _require(build.inside([expr], [size]), expr, subscript, BoundsError, explain)
+    return False
 
 
 def require_nonzero(divisor: Expr, quotient: Value) -> None:
@@ -95,9 +111,10 @@ def decide(requirements: Iterable[Requirement]) -> list[Check]:
             holds, witness = refold([holds, witness])
         if holds is build.TRUE:
             continue
+        holds = build.apply("or", holds, build.apply("not", requirement.running))
         fault = build.where(holds, affine.index(PASSED), build.apply("maximum", witness, affine.index(PASSED + 1)))
-        axes = in_order(fault.axes)
-        tensor = Stage((), axes, "maximum" if axes else None, fault)
+        spans = spans_of(fault.axes, requirement.scope)
+        tensor = ranges.reduction((), in_order(ranges.with_rows(fault.axes, spans)), "maximum", fault, spans)
         check = Check(tensor, requirement.site, requirement.kind, requirement.explain)
         if (outcome := _outcome(tensor, witness)) is None:
             checks.setdefault(tensor, check)
@@ -117,7 +134,10 @@ def within(scope: Sequence[frozenset[Node]], checks: Sequence[Check]) -> list[Ch
 
 def _require(holds: Expr, witness: Expr, user: Value, kind: type[EinkernError], explain: Callable[[int], str]) -> None:
     if holds is not build.TRUE:
-        user.trace.requirements.append(Requirement(holds, witness, user.free.union(user.axes), here(), kind, explain))
+        trace = user.trace
+        running = build.TRUE if trace.running is None else trace.running.expr
+        domain = user.free.union(user.axes, running.axes)
+        trace.requirements.append(Requirement(holds, witness, domain, here(), kind, explain, trace.scope, running))
 
 
 def _outcome(check: Stage, witness: Expr) -> int | None:

@@ -17,6 +17,8 @@ from einkern.language.sites import error
 
 if TYPE_CHECKING:
     from einkern.language.checks import Check, Requirement
+    from einkern.language.ranges import RangeIndex
+    from einkern.language.value import Value
 
 
 class Trace:
@@ -32,6 +34,8 @@ class Trace:
         self.checks: list[Check] = []
         self.assumed: list[Expr] = []  # functions of dynamic extents that the trace takes to be 0
         self.indices: list[Axis] = []  # in the order of their making
+        self.ranges: dict[Axis, RangeIndex] = {}
+        self.running: Value | None = None  # where the while loops being traced have not stopped
         self.bound: list[Axis] = []  # every index that `over=` or `ek.tensor` has bound, in order
         # The counter and states of each scan being traced, outermost first.
         self.scope: tuple[frozenset[Node], ...] = ()
@@ -56,6 +60,15 @@ class Trace:
             yield
         finally:
             self.default_dtype = outer
+
+    @contextmanager
+    def only_where(self, running: Value) -> Iterator[None]:
+        """Round code whose checks count only where `running` holds."""
+        outer, self.running = self.running, running
+        try:
+            yield
+        finally:
+            self.running = outer
 
     @contextmanager
     def nested(self) -> Iterator[None]:

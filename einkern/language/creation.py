@@ -7,15 +7,14 @@ import numpy as np
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build
-from einkern.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from einkern.ir.nodes import Expr, Load, Scatter, in_order
+from einkern.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from einkern.ir.nodes import Expr
 from einkern.language import extents, shaping, tree
-from einkern.language.binding import bind, positional
+from einkern.language.binding import positional
 from einkern.language.elementwise import combined
 from einkern.language.operands import lift
 from einkern.language.promotion import astype, convert, converted, settled_type
 from einkern.language.sites import error
-from einkern.language.subscripts import picker
 from einkern.language.value import Origin, Value
 
 
@@ -84,31 +83,6 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Va
     counter = Value(positional([length])[0], (length,), INT64, origin=Origin.INDICES)
     start, step = (end.item() if isinstance(end, np.generic) else end for end in ends[::2])
     return astype(counter * step + start, dtype if dtype is not None else float if floats else INT64)
-
-
-def scatter_add(shape: Any, subscripts: Any, value: Any, *, over: Any = ()) -> Value:
-    """Zeros of `shape`, with `value` added at `subscripts` for every value of the indices in `over`.
-
-    Axes of `shape` that `subscripts` leave over are matched with the positional axes of `value`.
-    """
-    sizes, items, term = extents.shape(shape), extents.several(subscripts), lift(value)
-    if len(items) > len(sizes):
-        raise error(ShapeError, f"{len(items)} subscripts are too many for the shape {extents.show_shape(sizes)}")
-    owner = f"the shape {extents.show_shape(sizes)}"
-    pickers = [picker(item, sizes[n], f"axis {n} of {owner}") for n, item in enumerate(items)]
-    if any(item.ndim for item in pickers):
-        raise error(ShapeError, "a subscript of scatter_add cannot have positional axes; subscript it with an index")
-    bound = bind(over, "over=")
-    term = converted(term, INT64) if term.element is BOOL else term
-    rest = sizes[len(items) :]
-    if extents.broadcast([term.extents, rest]) != rest:
-        raise error(ShapeError, f"{term} does not fit the axes {extents.show_shape(rest)} that the subscripts leave")
-
-    free = term.free.union(*(item.free for item in pickers)).difference(bound)
-    outer, inner = in_order(free), term.trace.axes(rest)
-    places = (*outer, *(convert(item, INT64) for item in pickers), *inner)
-    scatter = Scatter((*map(extents.known, outer), *sizes), (*outer, *bound, *inner), places, term.expr)
-    return term.like(Load(scatter, (*outer, *positional(sizes)), False), sizes, free)
 
 
 def random(seed: Any, *counters: Any) -> Value:

@@ -32,9 +32,9 @@ def integer(given: Any, role: str) -> Extent:
         if given.element is INT64 and not (given.extents or given.free or given.expr.reads):
             return affine.extent(given.expr)
         hint = (
-            "Reduce an index with over=, and read a window that moves with it as x[i + r]"
+            "Reduce an index with over=. For a window that moves with it, write x[i + r], or ek.index(name, stop=...)"
             if given.free
-            else "To pass a constant, make the parameter keyword-only"
+            else "To pass a constant, make the parameter keyword-only; to run up to it, write ek.index(name, stop=...)"
         )
         raise error(TraceError, f"{role} must be known when the op is compiled, but {given} is not. {hint}")
     try:
@@ -168,5 +168,6 @@ def show_shape(sizes: Sequence[Extent]) -> str:
 
 def show_indices(axes: Sequence[Axis]) -> str:
     """Such as `indices i (extent 3), j`."""
-    names = [f"{axis.name} (extent {axis.extent})" if axis.settled else axis.name for axis in axes]
+    notes = [" (a range)" if axis.is_ragged else f" (extent {axis.extent})" if axis.settled else "" for axis in axes]
+    names = [axis.name + note for axis, note in zip(axes, notes, strict=True)]
     return f"{'index' if len(axes) == 1 else 'indices'} {', '.join(names)}"

@@ -13,6 +13,7 @@ from einkern.language.binding import close, free_indices, reopen, tensor, withou
 from einkern.language.finishing import tighten
 from einkern.language.operands import is_array, lift, spread_over, subscripts_of
 from einkern.language.promotion import converted
+from einkern.language.ranges import require_no_range
 from einkern.language.sites import error, relay
 from einkern.language.tracing import returned, without_own_indices
 from einkern.language.value import Index, Value
@@ -107,6 +108,8 @@ class _Linearised:
         trace = context.current()
         leaves, self._primal_structure = tree.flatten(tuple(primals))
         self._primals = [lift(leaf) for leaf in leaves]
+        for primal in self._primals:
+            require_no_range(primal, "an argument of a gradient")
         marks = len(trace.requirements), len(trace.checks), len(trace.bound)
 
         # Each value of an index that is free in the results has its own gradient. So if a primal lacks such an
@@ -139,6 +142,8 @@ class _Linearised:
             return out
 
         self.results, self.structure = without_own_indices(result)
+        for each in self.results:
+            require_no_range(each, "the result of a function that is differentiated")
 
     def pullback(self, cotangent: Any) -> tuple[Any, ...]:
         """The gradient of each primal, or None for one that is not a float. A cotangent of None is zero."""
@@ -152,6 +157,8 @@ class _Linearised:
             if leaf is not None and result.element.is_float
         ]
 
+        for _, seed in pairs:
+            require_no_range(seed, "a cotangent")
         # Any other index that the gradients differ along takes one pass for each of its values, side by side.
         apart = {axis for axis in self._rebound if any(axis not in primal.free for primal in self._primals)}
         indices = free_indices(frozenset(apart).union(*(seed.free - result.free for result, seed in pairs)))
@@ -164,7 +171,7 @@ class _Linearised:
             tighten(node)
         try:
             found = reverse.gradients(results, seeds, self._sources, batch)
-        except reverse.NotDifferentiable as problem:
+        except calls.NotDifferentiable as problem:
             raise error(TraceError, str(problem)) from None
 
         def gradient(primal: Value, cotangent: Tensor | None) -> Value | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from einkern.autodiff import calls
 from einkern.errors import ShapeError
-from einkern.ir import build
+from einkern.ir import build, ranges
 from einkern.ir.dtypes import DType
 from einkern.ir.nodes import Axis, Stage, Tensor, in_order
 from einkern.language import context, tree
@@ -69,10 +69,16 @@ class _CustomRule:
     site: Site
 
     def __call__(
-        self, call: calls.Call, cotangents: Sequence[Tensor | None], batch: tuple[Axis, ...]
+        self,
+        call: calls.Call,
+        cotangents: Sequence[Tensor | None],
+        batch: tuple[Axis, ...],
+        spans: Sequence[ranges.Range],
     ) -> list[Tensor | None]:
         added = len(call.outputs[0].shape) - len(self.indices) - self.results[0].ndim
         steps = build.fresh_axes(call.outputs[0].shape[:added])  # of the scans that the call was taken out of
+        if spans and isinstance(call.outputs[0], Stage):  # the ends of ranges are written in these
+            steps = call.outputs[0].axes[:added]
         indices = (*steps, *free_indices(frozenset(self.indices)))
         inputs = [reopen(t, (*steps, *in_order(v.free)), v) for t, v in zip(call.inputs, self.inputs, strict=True)]
         outputs = [reopen(calls.Output(call, place), indices, value) for place, value in enumerate(self.results)]
@@ -93,7 +99,7 @@ class _CustomRule:
                 raise gradient.site.error(ShapeError, f"a gradient still has the free index {stray[0].name}")
             over = tuple(axis for axis in self.indices if axis not in like.free)
             axes = (*batch, *steps, *in_order(like.free), *gradient.axes)
-            return Stage(axes, over, "add" if over else None, gradient.expr)
+            return ranges.reduction(axes, over, "add", gradient.expr, spans)
 
         return list(map(closed, gradients, inputs, self.inputs))
 

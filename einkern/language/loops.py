@@ -7,12 +7,28 @@ from typing import Any
 from einkern.autodiff import loops
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build
-from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Scanned, State, Tensor, in_order
+from einkern.ir.dtypes import BOOL, INT64
+from einkern.ir.nodes import (
+    MAX_EXTENT,
+    Axis,
+    Expr,
+    Extent,
+    Load,
+    LoopCounter,
+    Scan,
+    Scanned,
+    State,
+    Tensor,
+    While,
+    in_order,
+)
 from einkern.language import checks, context, extents, limits, tree
 from einkern.language.binding import element_at, free_indices, positional, reopen, stage
+from einkern.language.creation import arange
+from einkern.language.elementwise import where
 from einkern.language.operands import lift, spread_over, subscripts_of
 from einkern.language.promotion import common_type, converted
+from einkern.language.ranges import require_no_range
 from einkern.language.sites import error, relay
 from einkern.language.tracing import without_own_indices
 from einkern.language.value import Value
@@ -25,9 +41,52 @@ def scan(
 
     All of these may be nested. With `reverse` it runs from the end, and `ys[t]` still belongs to `xs[t]`.
     """
-    trace = context.current()
+    context.current()
     if not callable(step):
         raise error(TraceError, f"scan takes a function first, as in ek.scan(step, init, xs), not {step!r}")
+    return _loop(Scan, step, init, xs, reverse, length)
+
+
+def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: Any = None) -> Any:
+    """Applies `body` to the carry for as long as `cond` holds of it. Each value of a free index stops on its own.
+
+    With `max_steps` it also stops there, and has a gradient.
+    """
+    trace = context.current()
+    if not (callable(cond) and callable(body)):
+        raise error(
+            TraceError,
+            f"while_loop takes two functions first, as in ek.while_loop(cond, body, init), not {cond!r} and {body!r}",
+        )
+    leaves, structure = tree.flatten(init)
+
+    def goes_on(running: Value, carries: Sequence[Value]) -> Value:
+        with trace.only_where(running):
+            tests, shape = without_own_indices(partial(relay, cond, tree.unflatten(structure, carries)))
+        if shape != tree.LEAF or tests[0].ndim or tests[0].element is not BOOL:
+            kind = ShapeError if shape == tree.LEAF and tests[0].ndim else TraceError
+            raise error(kind, f"the condition of a while_loop must give one bool, not {tree.unflatten(shape, tests)}")
+        return converted(running & tests[0], BOOL)
+
+    def step(carry: tuple[Value, list[Value]], steps_left: Value | None) -> Any:
+        running, carries = carry
+        with trace.only_where(running):
+            outcome, shape = without_own_indices(partial(relay, body, tree.unflatten(structure, carries)))
+        updates = _carries(tree.unflatten(shape, outcome), structure, "the body of a while_loop")
+        kept = [where(running, new, _accommodate(old, new)) for old, new in zip(carries, updates, strict=True)]
+        return (goes_on(running if steps_left is None else running & (steps_left > 0), kept), kept), None
+
+    carries = [lift(leaf) for leaf in leaves]
+    first = goes_on(lift(True) if trace.running is None else trace.running, carries)
+    left, length = None, MAX_EXTENT
+    if max_steps is not None:
+        extents.extent(max_steps, "max_steps")
+        left, length = arange(max_steps)[::-1], max_steps
+    return tree.unflatten(structure, _loop(While, step, (first, carries), left, False, length)[0][1])
+
+
+def _loop(kind: type[Scan], step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool, length: Any) -> Any:
+    trace = context.current()
     if len(trace.scope) == limits.MAX_SCAN_NESTING:
         raise limits.too_deep("scans", limits.MAX_SCAN_NESTING)
     leaves, carry_structure = tree.flatten(init)
@@ -43,6 +102,8 @@ def scan(
     # A carry may gain free indices or a type from the step, which is then traced again.
     outer_scope, requirements, earlier_checks = trace.scope, len(trace.requirements), len(trace.checks)
     while True:
+        for carry in carries:
+            require_no_range(carry, "the carry of a loop")
         indices = [in_order(carry.free) for carry in carries]
         states = [
             State(carry.expr.dtype, (*map(extents.known, axes), *carry.extents))
@@ -69,6 +130,8 @@ def scan(
     for update, carry, axes in zip(updates, carries, indices, strict=True):
         expr = spread_over(carry.extents, converted(update, carry.element, carry.origin).expr, update)
         updated.append(stage(carry.like(expr), axes))
+    for y in ys:
+        require_no_range(y, "what a scan stacks")
     emitted = [stage(y, free_indices(y.free)) for y in ys]
 
     # What the steps check is carried out of the loop as the worst that any of them found.
@@ -78,8 +141,11 @@ def scan(
         initial.append(build.elementwise((), affine.index(checks.PASSED)))
         worst = build.apply("maximum", build.load(states[-1], ()), build.load(check.tensor, ()))
         updated.append(build.elementwise((), worst))
+        if kind is While:
+            passed = build.apply("eq", build.load(updated[-1], ()), affine.index(checks.PASSED))
+            updated[0] = build.elementwise(indices[0], build.apply("and", build.load(updated[0], indices[0]), passed))
 
-    loop = loops.recording_scan(counter, steps, states, initial, updated, emitted)
+    loop = loops.recording_scan(counter, steps, states, initial, updated, emitted, kind)
     trace.checks += [check.moved_to(build.copy_of(Scanned(loop, n))) for n, check in enumerate(inner, len(carries))]
     finals = [reopen(Scanned(loop, n), indices[n], carry) for n, carry in enumerate(carries)]
     stacks = []
@@ -108,10 +174,14 @@ def _row(sequence: Value, position: Expr) -> Value:
 def _unpack(outcome: Any, carry_structure: Any) -> tuple[list[Value], list[Value], Any]:
     if not isinstance(outcome, tuple | list) or len(outcome) != 2:
         raise error(TraceError, f"the step of a scan must return (carry, y), not {outcome!r}")
-    if (updates := tree.leaves_like(carry_structure, outcome[0])) is None:
-        given, expected = tree.describe(tree.flatten(outcome[0])[1]), tree.describe(carry_structure)
-        raise error(ShapeError, f"the step of a scan returned the carry {given}, but was given {expected}")
-    return updates, *tree.flatten(outcome[1])
+    return _carries(outcome[0], carry_structure, "the step of a scan"), *tree.flatten(outcome[1])
+
+
+def _carries(carry: Any, structure: Any, maker: str) -> list[Value]:
+    if (updates := tree.leaves_like(structure, carry)) is None:
+        given, expected = tree.describe(tree.flatten(carry)[1]), tree.describe(structure)
+        raise error(ShapeError, f"{maker} returned the carry {given}, but was given {expected}")
+    return updates
 
 
 def _accommodate(carry: Value, update: Value) -> Value:
@@ -133,8 +203,8 @@ def _take_checks(
     What reads no data needs no loop. It stays, and is required at every value of the counter.
     """
     recent, time = trace.requirements[requirements:], Axis(counter.name, steps)
-    on_data = [requirement for requirement in recent if requirement.holds.reads]
-    trace.requirements[requirements:] = [each.for_every(counter, time) for each in recent if not each.holds.reads]
+    on_data = [requirement for requirement in recent if requirement.needs_data]
+    trace.requirements[requirements:] = [each.for_every(counter, time) for each in recent if not each.needs_data]
     for requirement in on_data:
         free_indices(requirement.domain)
     found = trace.checks[earlier_checks:] + checks.decide(on_data)

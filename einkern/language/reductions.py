@@ -9,13 +9,14 @@ from typing import Any
 from einkern.autodiff import calls
 from einkern.autodiff.extremes import first_extreme
 from einkern.errors import ShapeError
-from einkern.ir import affine, build
+from einkern.ir import affine, build, ranges
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Combiner, Expr, Load, Stage, Tensor, in_order
 from einkern.language import elementwise, extents
 from einkern.language.binding import bind, positional, without_gradient
 from einkern.language.operands import lift
 from einkern.language.promotion import astype, converted
+from einkern.language.ranges import require_ends_free, spans_of
 from einkern.language.sites import error
 from einkern.language.value import Origin, Value
 
@@ -36,16 +37,16 @@ def prod(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
     return _Reduction(value, axis, keepdims, over).of(value, "mul")
 
 
-def max(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
-    """The greatest element, or NaN if any is. The gradient goes to the first of them."""
+def max(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None, initial: Any = None) -> Value:
+    """The greatest element, or NaN if any is. The gradient goes to the first of them, and `initial` counts first."""
     value = lift(x)
-    return _Reduction(value, axis, keepdims, over, needs_elements="max").of(value, "maximum")
+    return _extreme(value, _Reduction(value, axis, keepdims, over, "max" * (initial is None)), "maximum", initial)
 
 
-def min(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
-    """The least element, or NaN if any is. The gradient goes to the first of them."""
+def min(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None, initial: Any = None) -> Value:
+    """The least element, or NaN if any is. The gradient goes to the first of them, and `initial` counts first."""
     value = lift(x)
-    return _Reduction(value, axis, keepdims, over, needs_elements="min").of(value, "minimum")
+    return _extreme(value, _Reduction(value, axis, keepdims, over, "min" * (initial is None)), "minimum", initial)
 
 
 def argmax(x: Any, axis: Any = None, *, keepdims: bool = False, over: Any = None) -> Value:
@@ -122,6 +123,19 @@ def widened(operand: Any) -> Value:
     return value if value.element.is_float else converted(value, INT64, value.origin)
 
 
+def _extreme(value: Value, reduction: "_Reduction", combiner: Combiner, initial: Any) -> Value:
+    found = reduction.of(value, combiner)
+    if initial is None:
+        return found
+    if (first := lift(initial)).ndim:
+        raise error(ShapeError, f"initial= must be one number, not {first}")
+    both = elementwise.binary(combiner, found, first)
+    if not both.element.is_float:
+        return both
+    first = converted(first, both.element, both.origin)
+    return elementwise.where((first == both) | elementwise.isnan(first), first, found)
+
+
 def _flat_where(condition: Value, value: Value) -> Value:
     """`value`, with gradient 0 where `condition` holds. The choice folds away once the gradients have been derived."""
     return elementwise.where(condition, without_gradient(value), value)
@@ -137,7 +151,10 @@ class _Reduction:
         else:
             gone = tuple(range(value.ndim)) if over is None else ()
         self._over = (*indices, *(value.axes[position] for position in sorted(gone)))
-        self._free = value.free.difference(indices)
+        self._spans = [span for span in spans_of(indices) if span.axis in indices]
+        free = value.free.union(*(value.trace.ranges[span.axis].free for span in self._spans))
+        require_ends_free(free, indices, "over=")
+        self._free = free.difference(indices)
 
         stay = [position for position in range(value.ndim) if keepdims or position not in gone]
         self._shape = tuple(1 if position in gone else value.extents[position] for position in stay)
@@ -151,20 +168,34 @@ class _Reduction:
 
     @property
     def count(self) -> Value:
-        total = affine.index(extents.count(axis.extent for axis in self._over))
-        return Value(total, (), INT64, origin=Origin.NUMBERS)
+        rows = frozenset[Axis]().union(*(span.rows for span in self._spans))
+        total = affine.index(extents.count(axis.extent for axis in self._over if not (axis.is_ragged or axis in rows)))
+        for span in self._spans:
+            total = total if span.axis in rows else build.apply("mul", total, span.length)
+        if over := [axis for axis in self._over if axis in rows]:
+            total = self._load(ranges.reduction(self._kept(total), over, "add", total, self._spans), total)
+        return Value(total, (), INT64, self._free if self._spans else frozenset(), Origin.NUMBERS)
 
     def of(self, value: Value, combiner: Combiner) -> Value:
         return self.result(self.stage(value.expr, combiner), value.expr, value)
 
     def position(self, value: Value, combiner: Combiner) -> Value:
+        if self._spans and len(self._over) > 1:
+            name = self._spans[0].axis.name
+            raise error(
+                ShapeError, f"argmax and argmin give a value of the range {name}, so they take no other index or axis"
+            )
         extreme = self.stage(value.expr, combiner)
         found = first_extreme(extreme) if self._over else build.elementwise(extreme.axes, affine.index(0))
         expr = build.cast(self._load(found, value.expr), INT64)
+        for span in self._spans:
+            expr = build.where(
+                build.apply("lt", expr, span.length), build.apply("add", span.start, expr), affine.index(-1)
+            )
         return Value(expr, self._shape, INT64, self._free, builtins.max(value.origin, Origin.INDICES))
 
     def stage(self, body: Expr, combiner: Combiner) -> Stage:
-        return Stage(self._kept(body), self._over, combiner if self._over else None, body)
+        return ranges.reduction(self._kept(body), self._over, combiner, body, self._spans)
 
     def result(self, tensor: Tensor, body: Expr, like: Value) -> Value:
         """The value of `tensor`, which reduces `body`."""
@@ -174,4 +205,6 @@ class _Reduction:
         return Load(tensor, tuple(self._moves[axis] for axis in self._kept(body)), False)
 
     def _kept(self, body: Expr) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self._moves if axis in body.axes)
+        used = body.axes.union(span.axis for span in self._spans)
+        used = ranges.with_rows(used, spans_of(used))
+        return tuple(axis for axis in self._moves if axis in used)

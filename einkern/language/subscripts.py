@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einkern.errors import BoundsError, ShapeError, TraceError
-from einkern.ir import affine, build, traverse
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import BOOL, INT64
-from einkern.ir.nodes import Const, Expr, Extent, in_order
+from einkern.ir.nodes import Axis, Const, Expr, Extent, in_order
 from einkern.language import checks, extents
 from einkern.language.binding import close, element_at, positional, reopen
 from einkern.language.elementwise import combined
@@ -18,20 +18,41 @@ from einkern.language.sites import error
 from einkern.language.value import Index, Origin, Value
 
 
-class _Range(NamedTuple):
+class _Slice(NamedTuple):
     start: Extent
     step: int
     length: Extent
 
 
+class Picker(NamedTuple):
+    value: Value
+    is_safe: bool  # it stays in bounds even where its check fails
+
+
+class Selection(NamedTuple):
+    """What a key selects: a value of this `shape`, whose element is at `subscripts`."""
+
+    subscripts: list[Expr]
+    shape: tuple[Extent, ...]
+    free: frozenset[Axis]
+    inside: Expr  # whether they are in bounds
+
+
 def subscript(operand: Value, key: Any, fill: Value | None = None) -> Value:
     """`operand[key]`, or with a `fill`, `operand.padded(fill)[key]`."""
     value = lift(operand)
-    parts = _parse(value, key, fill is not None)
-    pickers = [part for part in parts if isinstance(part, Value)]
+    subscripts, shape, free, inside = select(value, key, fill is not None)
+    expr = element_at(value, subscripts, guarded=inside is not build.TRUE or 0 in value.extents)
+    result = value.like(expr, shape, value.free | free)
+    return result if fill is None else _filled(result, inside, fill)
+
+
+def select(value: Value, key: Any, padded: bool) -> Selection:
+    parts = _parse(value, key, padded)
+    pickers = [part.value for part in parts if isinstance(part, Picker)]
     picked = extents.broadcast([picker.extents for picker in pickers])
     start = _place_of_picked(key, parts)
-    lengths = [1 if part is None else part.length for part in parts if not isinstance(part, Value)]
+    lengths = [1 if part is None else part.length for part in parts if not isinstance(part, Picker)]
     shape = (*lengths[:start], *picked, *lengths[start:])
 
     axes = positional(shape)
@@ -39,22 +60,20 @@ def subscript(operand: Value, key: Any, fill: Value | None = None) -> Value:
     others = iter(axes[:start] + axes[start + len(picked) :])
     subscripts: list[Expr] = []
     for part in parts:
-        if isinstance(part, Value):
-            subscripts.append(build.cast(element_at(part, picked_axes[len(picked) - part.ndim :]), INT64))
+        if isinstance(part, Picker):
+            subscripts.append(build.cast(element_at(part.value, picked_axes[len(picked) - part.value.ndim :]), INT64))
         elif part is None:
             next(others)
         else:
             subscripts.append(affine.combine([(next(others), part.step), (part.start, 1)]))
 
     reading = enumerate(part for part in parts if part is not None)
-    chosen = [n for n, part in reading if isinstance(part, Value) or fill is not None]
+    chosen = [n for n, part in reading if padded or (isinstance(part, Picker) and not part.is_safe)]
     inside = build.inside([subscripts[n] for n in chosen], [value.extents[n] for n in chosen])
-    expr = element_at(value, subscripts, guarded=inside is not build.TRUE or 0 in value.extents)
-    result = value.like(expr, shape, value.free.union(*(picker.free for picker in pickers)))
-    return result if fill is None else _filled(result, inside, fill)
+    return Selection(subscripts, shape, frozenset[Axis]().union(*(picker.free for picker in pickers)), inside)
 
 
-def picker(item: Any, size: Extent, where: str, padded: bool = False) -> Value:
+def picker(item: Any, size: Extent, where: str, padded: bool = False) -> Picker:
     """One subscript that is not a slice, for an axis of this `size`, whose bounds it must keep unless `padded`."""
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         literal = int(item)
@@ -81,15 +100,15 @@ def picker(item: Any, size: Extent, where: str, padded: bool = False) -> Value:
         raise error(TraceError, f"a subscript must be an integer, but that of {where} is {value}; {hint}")
     if isinstance(value, Index):
         value.meet(size, where)
+    elif ranges.is_ragged(value.expr):
+        pass  # a stage of it would not be stored, and would hide how it follows its range
     elif any(subscript.reads for load in traverse.loads(value.expr) for subscript in load.subscripts):
         free = in_order(value.free)  # in a chain of gathers, each check would otherwise repeat all before it
         value = reopen(close(value, free), free, value)
-    if not padded:
-        checks.require_inside(value, size, where)
-    return value
+    return Picker(value, not padded and checks.require_inside(value, size, where))
 
 
-def _parse(value: Value, key: Any, padded: bool) -> list[Value | _Range | None]:
+def _parse(value: Value, key: Any, padded: bool) -> list[Picker | _Slice | None]:
     """One part for each axis of `value`, with None for each new axis."""
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
@@ -101,7 +120,7 @@ def _parse(value: Value, key: Any, padded: bool) -> list[Value | _Range | None]:
     place = ellipses[0] if ellipses else len(items)
     items[place : place + 1] = [slice(None)] * (value.ndim - count)
 
-    parts: list[Value | _Range | None] = []
+    parts: list[Picker | _Slice | None] = []
     sizes = enumerate(value.extents)
     owner = f"a value of shape {extents.show_shape(value.extents)}"
     for item in items:
@@ -112,16 +131,16 @@ def _parse(value: Value, key: Any, padded: bool) -> list[Value | _Range | None]:
         if not isinstance(item, slice):
             parts.append(picker(item, size, f"axis {number} of {owner}", padded))
         else:
-            parts.append(_range(item, size, padded))
+            parts.append(_slice(item, size, padded))
     return parts
 
 
-def _range(item: slice, size: Extent, padded: bool) -> _Range:
+def _slice(item: slice, size: Extent, padded: bool) -> _Slice:
     step = 1 if item.step is None else extents.constant(item.step, "the step of a slice")
     if step == 0:
         raise error(ShapeError, "the step of a slice cannot be 0")
     if item.start is None and item.stop is None and step == 1:
-        return _Range(0, 1, size)
+        return _Slice(0, 1, size)
     low, high = (affine.index(0), affine.index(size)) if step > 0 else (affine.index(-1), affine.add(size, -1))
 
     def end(given: Any, default: Expr, is_lower: bool) -> Expr:
@@ -143,16 +162,16 @@ def _range(item: slice, size: Extent, padded: bool) -> _Range:
         raise error(ShapeError, f"the end {item.stop} does not wrap in a padded slice; slice first, then pad")
     if not padded:
         start = build.apply("minimum", build.apply("maximum", start, low), high)
-    return _Range(start, step, extents.extent(int(length.value)) if isinstance(length, Const) else length)
+    return _Slice(start, step, extents.extent(int(length.value)) if isinstance(length, Const) else length)
 
 
-def _place_of_picked(key: Any, parts: Sequence[Value | _Range | None]) -> int:
+def _place_of_picked(key: Any, parts: Sequence[Picker | _Slice | None]) -> int:
     """As in NumPy, the axes of array subscripts stand where those do if they are adjacent, and otherwise first."""
     items = key if isinstance(key, tuple) else (key,)  # where a ... for no axes still separates them
     places = [n for n, item in enumerate(items) if not (item is None or item is Ellipsis or isinstance(item, slice))]
     if not places or places[-1] - places[0] >= len(places):
         return 0
-    return next(place for place, part in enumerate(parts) if isinstance(part, Value))
+    return next(place for place, part in enumerate(parts) if isinstance(part, Picker))
 
 
 def _filled(read: Value, inside: Expr, fill: Value) -> Value:

@@ -73,6 +73,10 @@ def without_own_indices(function: Callable[[], Any]) -> tuple[list[Value], Hasha
     results = [returned(leaf) for leaf in leaves]
     for value in results:
         if left := in_order(value.free.intersection(state.indices[before:])):
+            if ragged := [axis.name for axis in left if axis.is_ragged]:
+                raise value.site.error(
+                    ShapeError, f"a result still has the free range {ragged[0]}; reduce it with over="
+                )
             names = ", ".join(axis.name for axis in left) + "," * (len(left) == 1)
             raise value.site.error(
                 ShapeError,

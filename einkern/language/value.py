@@ -130,6 +130,11 @@ class Value:
         """For subscripting: a read outside the bounds gives `fill`."""
         return Padded(self, fill)
 
+    @property
+    def at(self) -> language.updates.Places:
+        """For indexed writes: `x.at[subscripts].set(v)` is a changed copy."""
+        return language.updates.Places(self)
+
     def astype(self, dtype: Any) -> Value:
         return language.promotion.astype(self, dtype)
 
@@ -164,6 +169,9 @@ class Value:
 
     def round(self) -> Value:
         return language.elementwise.round(self)
+
+    def argsort(self, axis: int | None = -1, descending: bool = False) -> Value:
+        return language.ordering.argsort(self, axis, descending)
 
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> Value:
         return language.cumulative.cumsum(self, axis, dtype)
@@ -260,7 +268,7 @@ class Value:
         self._refuse("go through Python's round; use ek.round")
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        self._refuse("be assigned to; make a new value with ek.where or ek.scatter_add")
+        self._refuse("be assigned to; make a changed copy with x.at[...].set(v), or choose with ek.where")
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         self._refuse("become a NumPy array. To subscript an outside array with it, write ek.asarray(array)[...]")

@@ -9,6 +9,9 @@ declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyGILState_Ensure()
+declare void @PyGILState_Release(i32)
+declare i32 @PyErr_CheckSignals()
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
 declare ptr @PyArray_NewFromDescr(ptr, ptr, i32, ptr, ptr, ptr, i32, ptr)
@@ -171,6 +174,31 @@ define internal void @bind_all(ptr %launcher, ptr %frame, ptr %items, ptr %resul
   ret void
 }
 
+; Lets Python handle its signals now and then. False, with the exception set, if a handler raised one.
+define internal i1 @may_go_on(ptr %team) {
+entry:
+  %now = call i64 @nanoseconds()
+  %due = load i64, ptr %team->next_poll
+  %early = icmp slt i64 %now, %due
+  br i1 %early, label %go_on, label %schedule
+schedule:
+  %later = add i64 %now, $POLL_NANOSECONDS
+  store i64 %later, ptr %team->next_poll
+  %first = icmp eq i64 %due, 0
+  br i1 %first, label %go_on, label %ask
+ask:
+  %state = call i32 @PyGILState_Ensure()
+  %status = call i32 @PyErr_CheckSignals()
+  call void @PyGILState_Release(i32 %state)
+  %quiet = icmp eq i32 %status, 0
+  br i1 %quiet, label %go_on, label %stop
+stop:
+  store i64 -1, ptr %team->next_poll
+  ret i1 false
+go_on:
+  ret i1 true
+}
+
 ; Chooses the threads of a call. Returns how much memory the call needs: for the frame, the Python numbers, each
 ; thread's scratch and the workspace, in that order.
 define internal i64 @gather_team(ptr %launcher, ptr %team) {
@@ -189,6 +217,8 @@ fill:
   %scratch_bytes = load i64, ptr %launcher->scratch_bytes
   %borrows = load i1, ptr %launcher->borrows_threads
   store ptr @launch, ptr %team->launch
+  store ptr @may_go_on, ptr %team->may_go_on
+  store i64 0, ptr %team->next_poll
   store i64 %scratch_bytes, ptr %team->scratch_bytes
   store ptr %chosen, ptr %team->pool
   store i1 %borrows, ptr %team->borrows_threads
@@ -227,7 +257,7 @@ define internal void @execute(ptr %launcher, ptr %frame, ptr %team) {
   ret void
 }
 
-; False, with MemoryError set, if there is no memory for an arena.
+; False, with an exception set, if there is no memory for an arena or the call was interrupted.
 define internal i1 @run_in_arena(ptr %launcher, ptr %items, ptr %results) {
 entry:
   %team = alloca [$TEAM_BYTES x i8], align 64
@@ -251,7 +281,9 @@ releasing:
   br label %done
 done:
   call void @return_arena(ptr %arena)
-  ret i1 true
+  %poll = load i64, ptr %team->next_poll
+  %finished = icmp sge i64 %poll, 0
+  ret i1 %finished
 fail:
   ret i1 false
 }
@@ -262,6 +294,7 @@ define i32 @enter(ptr %launcher, ptr %addresses, i64 %inputs, i64 %outputs) {
 entry:
   %team = alloca [$TEAM_BYTES x i8], align 64
   %bytes = call i64 @gather_team(ptr %launcher, ptr %team)
+  store i64 9223372036854775807, ptr %team->next_poll ; these callers could not pass an exception on
   %padded = add i64 %bytes, 63
   %memory = call ptr @malloc(i64 %padded)
   %failed = icmp eq ptr %memory, null

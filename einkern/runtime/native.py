@@ -23,6 +23,7 @@ from einkern.runtime.targets import architecture_of, host_target
 _SPIN_NANOSECONDS = 200_000  # outlasts a serial kernel, or the Python between two calls; waking costs some 50 us
 _STALL_NANOSECONDS = 1_000_000  # far more than waking a thread takes, and less than a turn on a busy core
 _STALL_PENALTY = 20  # so stalls take at most a twentieth of the time
+_POLL_NANOSECONDS = 50_000_000  # a while loop takes the GIL this often, which may cost it 5 ms
 _KEPT_ARENA_BYTES = 1 << 30  # a larger workspace goes back to the system after its call
 _STANDARD_FLOAT_MODES = {"x86_64": 0x1F80, "aarch64": 0}  # round to nearest, keep subnormals, trap nothing
 
@@ -150,6 +151,7 @@ def _source(target: Target) -> str:
         KEPT_ARENA_BYTES=_KEPT_ARENA_BYTES,
         STALL_NANOSECONDS=_STALL_NANOSECONDS,
         STALL_PENALTY=_STALL_PENALTY,
+        POLL_NANOSECONDS=_POLL_NANOSECONDS,
         SPIN_NANOSECONDS=_SPIN_NANOSECONDS,
         STANDARD_FLOAT_MODE=_STANDARD_FLOAT_MODES[architecture],
     )

@@ -109,6 +109,16 @@ class Function:
             return condition
         return self.call(f"llvm.vector.reduce.or.{condition.suffix}", [condition], "i1")
 
+    def begin(self, label: str) -> None:
+        """Goes on in a new basic block."""
+        self.region.lines += [f"  br label %{label}", f"{label}:"]
+        self.region.label = label
+
+    def leave_unless(self, condition: Value, label: str) -> None:
+        """A jump forward, past any loops that carry no variables."""
+        self.region.label = self.fresh("next")
+        self.region.lines += [f"  br {condition}, label %{self.region.label}, label %{label}", f"{self.region.label}:"]
+
     def iterate(self, step: Callable[..., tuple[Value, list[Value]]], initial: list[Value]) -> list[Value]:
         """Applies `step` at least once. It gives the lanes that need another, and the new state."""
         outer, head = self.region, self.fresh("repeat")

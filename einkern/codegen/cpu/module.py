@@ -5,12 +5,13 @@ The module exports `einkern_run` and `einkern_prepare`, both `void (ptr frame, p
 - `frame` is an array of 8-byte cells: the arrays' addresses, the symbols, the workspace's address, and that of frozen
   memory.
 - `team` starts with `void (*launch)(team, kernel, arguments, i64 tasks)` and the calling thread's scratch address.
+  Then comes `i1 (*may_go_on)(team)`, which a while loop asks at each step.
 - A kernel is `void (ptr arguments, ptr scratch, i64 task)`. Its arguments are a cell for each buffer and symbol.
 """
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from einkern.codegen.cpu import externals, memory
 from einkern.codegen.cpu.body import Body, Input
@@ -82,17 +83,33 @@ class _Module:
             f.do(f"%scratch = load ptr, {_cell(f, '%team', 1)}")
         cells = enumerate(self._plan.symbols, self._plan.arrays)
         self._steps(f, steps, {symbol: f.let(f"load i64, {_cell(f, '%frame', at)}", "i64") for at, symbol in cells})
+        f.begin("interrupted")
         lines = [f"  %arguments = alloca i64, i64 {self._most_arguments + 1}, align 64", *f.region.lines]
         return _definition(f"void @{name}(ptr %frame, ptr %team) #1", lines)
 
     def _steps(self, f: Function, steps: tuple[Step, ...], symbols: dict[Expr, Value]) -> None:
         for step in steps:
             if isinstance(step, Kernel):
-                with self._timing(f):
-                    self._launch(f, step, symbols)
+                with self._timing(f), self._unless_in_place(f, step):
+                    self._launch(f, step, dict(symbols) if step.copies else symbols)
                 continue
             with f.loop("step", constant(0, "i64"), self._count(f, step.times, symbols), {}, True) as counter:
-                self._steps(f, step.steps, symbols | {step.symbol: counter})
+                inner, done = symbols | {step.symbol: counter}, f.fresh("stopped")
+                if step.running:
+                    f.leave_unless(
+                        f.compare("ne", f.let(f"load i8, {self._address(f, step.running, inner)}", "i8"), 0), done
+                    )
+                    poll = f.let(f"load ptr, {_cell(f, '%team', 2)}", "ptr")
+                    f.leave_unless(f.let(f"call i1 {poll.name}(ptr %team)", "i1"), "interrupted")
+                self._steps(f, step.steps, inner)
+            if step.running:
+                f.begin(done)
+
+    def _unless_in_place(self, f: Function, kernel: Kernel) -> AbstractContextManager[None]:
+        if not kernel.copies:
+            return nullcontext()
+        source, output = (f.let(f"load i64, {_cell(f, '%frame', slot)}", "i64") for slot in kernel.copies)
+        return f.branch(f.compare("ne", source, output), {})
 
     @contextmanager
     def _timing(self, f: Function) -> Iterator[None]:

@@ -117,6 +117,8 @@ class _Costs:
             for load, region in member.reads
             if (axes := _axes_that_repeat(load, member.nest))
         ]
+        is_ragged = any(axis.is_ragged for member in members for axis in member.nest.over)
+        self.skew = costs.RAGGED_SKEW if is_ragged else 1
         self.partitioned = [member for member in members[:-1] if member.stored]
         self.per_byte = _price_of_bytes(self.target.l1_bytes, self.target.l2_bytes)
 
@@ -165,7 +167,8 @@ class _Costs:
     def _granules(self) -> list[int] | None:
         """What each block must be a multiple of, so that whole tiles fit it; None if panels would be cut."""
         root = self.group.root
-        granules = [affine.greatest(axis.extent) if axis in (root.colliding or ()) else 1 for axis in root.axes]
+        whole = {*(root.colliding or ()), *root.stops}
+        granules = [affine.greatest(axis.extent) if axis in whole else 1 for axis in root.axes]
         total = sum(cycles for cycles, _ in self.work)
         for member in self.group.members:
             nest = member.nest
@@ -222,7 +225,7 @@ class _Costs:
         if tasks == 1:
             return each
         largest = math.prod([block / mean for block, mean in zip(blocks, average, strict=True)])
-        waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
+        waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1) * self.skew
         return costs.LAUNCH + each * (tasks / costs.THREADS + waiting)
 
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from einkern.compiler import costs
 from einkern.compiler.cpu.peeling import in_the_middle
 from einkern.compiler.cpu.sliding_windows import SlidingWindow
-from einkern.compiler.cpu.vectorise import MOST_WINDOWS, SHORTEST_TRANSPOSE
+from einkern.compiler.cpu.vectorise import MOST_WINDOWS, SHORTEST_TRANSPOSE, vector_lanes
 from einkern.compiler.layouts import ALIASING_STRIDE, Storage
-from einkern.compiler.measures import instructions, length, repeats, round_up
+from einkern.compiler.measures import instructions, length, repeats, round_up, volume
 from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.packing import Operand
 from einkern.ir import affine, traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Load
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Reduce
 from einkern.ir.target import Target
 
 _WIDEST_PATTERN = 8  # vectors in a tile whose lanes follow a pattern
@@ -68,12 +68,15 @@ class CostModel:
 
     def __init__(self, nest: Nest, storage: Storage, target: Target, vector: Axis | None, fixed: Tile | None) -> None:
         self.nest, self.storage, self.target, self.vector, self.fixed = nest, storage, target, vector, fixed
-        self.lanes, self.reuses = fixed.lanes if fixed else _lanes(nest, vector, target), nest.reuses
+        root = nest.reduction.body if nest.reduction else nest.value
+        self.lanes, self.reuses = fixed.lanes if fixed else vector_lanes(root, vector, target), nest.reuses
 
     def of(self, roots: Sequence[Expr], packed: Mapping[Expr, Operand]) -> Work:
         """Computing `roots`, of which the parts in `packed` are only read."""
         work, total = Work(packed=packed), self.nest.reduction and self.nest.reduction.total
-        for node in traverse.postorder(roots, lambda node: () if node in packed else node.operands):
+        for node in traverse.postorder(
+            roots, lambda node: () if node in packed or isinstance(node, Reduce) else node.operands
+        ):
             if node in packed:
                 rows = [len(form) for form in packed[node].basis if self.vector in dict(form)]
                 work.memory[node.axes] += (
@@ -82,9 +85,17 @@ class CostModel:
             elif isinstance(node, Load) and node is not total:
                 self._access(work, node.axes, self.storage.offset(node.tensor, node.subscripts), node.dtype.size)
                 work.compute[node.axes] += costs.GUARD * node.guarded
+            elif isinstance(node, Reduce):
+                work.compute[node.axes] += self._loop(node)
             elif isinstance(node, Apply):
                 work.compute[node.axes] += costs.INSTRUCTION * (instructions(node) or _nested_division(node))
         return work
+
+    def _loop(self, node: Reduce) -> float:
+        lanes = vector_lanes(node.body, node.vector, self.target) if node.vector else self.lanes
+        inner = CostModel(self.nest, self.storage, self.target, node.vector or self.vector, Tile(lanes=lanes))
+        each = inner.of([node.body], {}).cycles({}, lanes)
+        return 2 * costs.LATENCY + volume(node.over) * (each / lanes if node.vector else max(each, costs.LATENCY))
 
     def add_store(self, work: Work) -> None:
         nest, axes = self.nest, frozenset(self.nest.axes)
@@ -174,13 +185,3 @@ def _period(offset: Expr, vector: Axis, lanes: int) -> int:
             is_periodic = division and affine.coefficient(division[1], vector) is not None
             period = math.lcm(period, division[2] if division and is_periodic else whole)
     return min(period, whole) if min(period, whole) <= _WIDEST_PATTERN * lanes else 0
-
-
-def _lanes(nest: Nest, vector: Axis | None, target: Target) -> int:
-    if vector is None:
-        return 1
-    root = nest.reduction.body if nest.reduction else nest.value
-    varying = [node for node in traverse.subexpressions(root) if vector in node.axes and (node.reads or node is root)]
-    floats = [node.dtype.size for node in varying if node.dtype.is_float]
-    widest = max([4, *(floats or [node.dtype.size for node in varying])])
-    return min(target.vector_bytes // widest, 1 << (length(vector) - 1).bit_length())

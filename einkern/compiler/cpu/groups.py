@@ -77,7 +77,11 @@ class Group:
         """With as much of `nest` as the members read."""
         pairs = zip(nest.subscripts, self.reads[nest.tensor], strict=True)
         return self.with_member(
-            Member(nest, {axis: interval for axis, interval in pairs if isinstance(axis, Axis)}, stored)
+            Member(
+                nest,
+                {axis: interval for axis, interval in pairs if isinstance(axis, Axis) and axis in nest.axes},
+                stored,
+            )
         )
 
     @property

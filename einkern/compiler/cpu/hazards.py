@@ -17,7 +17,12 @@ def overlaps(group: Group, writer: int, output: Array, storage: Storage) -> Iter
             if not isinstance(source := load.tensor, Array):
                 continue
             if position >= writer:
-                yield source, position == writer and _same_element(load, source, output, reader.nest, storage)
+                yield (
+                    source,
+                    position == writer
+                    and not reader.nest.ordering
+                    and _same_element(load, source, output, reader.nest, storage),
+                )
             elif max(group.counts, default=1) > 1:
                 is_own_part = _same_view(source, output) and stays_within(
                     region, group.members[writer].written, group.counts
@@ -26,7 +31,9 @@ def overlaps(group: Group, writer: int, output: Array, storage: Storage) -> Iter
 
 
 def _same_element(load: Load, source: Array, output: Array, nest: Nest, storage: Storage) -> bool:
-    if nest.reduction and load in traverse.loads(nest.reduction.body):
+    if nest.colliding is not None or (
+        nest.reduction and load in traverse.loads(nest.reduction.body, *nest.stops.values())
+    ):
         return False
     if _same_view(source, output):
         return load.subscripts == nest.subscripts

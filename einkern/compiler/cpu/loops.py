@@ -8,7 +8,7 @@ from einkern.compiler.cpu.bounds import FAR, Interval, most_blocks
 from einkern.ir import affine, build
 from einkern.ir.dtypes import INT64
 from einkern.ir.loops import Block, Loop, When
-from einkern.ir.nodes import Axis, Expr, Extent
+from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent
 
 # (where it starts, how many values it has room for, how many of them there are if that is not all)
 Piece = Callable[[Extent, int, Expr | None], Block]
@@ -71,6 +71,12 @@ def repeat(name: str, count: Expr, body: Callable[[Expr], Block], unroll: bool =
         return (When(build.apply("lt", affine.index(0), count), body(affine.index(0))),) if most == 1 else ()
     counter = Axis(name, most)
     return (Loop(counter, affine.index(0), count, body(counter)),)
+
+
+def let(name: str, value: Expr, body: Callable[[Expr], Block]) -> Block:
+    """`body(value)` for a length that is read from memory. As the counter of one step, it is read only once."""
+    counter = Axis(name, MAX_EXTENT + 1)
+    return (Loop(counter, value, affine.add(value, 1), body(counter)),)
 
 
 def tiles(name: str, start: int, count: Extent, size: int, piece: Piece) -> Block:

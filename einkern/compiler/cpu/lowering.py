@@ -8,6 +8,7 @@ from einkern import progress
 from einkern.compiler.arena import Lifetimes, lay_out, use
 from einkern.compiler.cpu import hazards
 from einkern.compiler.cpu.blocking import Blocker
+from einkern.compiler.cpu.bounds import Interval
 from einkern.compiler.cpu.fusion import Item, fuse
 from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.cpu.loops import Piece, Span, Tasks, in_even_tiles, in_tiles, repeat, tails, tiles
@@ -15,6 +16,7 @@ from einkern.compiler.cpu.microkernel import Microkernel, Values
 from einkern.compiler.cpu.peeling import plain_tiles
 from einkern.compiler.cpu.planning import Planner
 from einkern.compiler.cpu.prefetch import bypasses_cache, find_streams
+from einkern.compiler.cpu.sorting import RadixSort
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
 from einkern.compiler.explain import flops, summary
 from einkern.compiler.lowering import Lowering
@@ -86,9 +88,14 @@ class _KernelWriter:
         private = {member.nest.tensor: member.written for member in group.members if not member.stored}
         self.spans = {tensor: list(map(self.tasks.span, region, tensor.shape)) for tensor, region in private.items()}
         self.shapes = {tensor: tuple(span.room for span in spans) for tensor, spans in self.spans.items()}
+        self.sorts = {member.nest: RadixSort(member.nest) for member in group.members if member.nest.ordering}
         lifetimes: Lifetimes = {}
         for time, member in enumerate(group.members):
             use(lifetimes, (tensor for tensor in tensors_of([member.nest]) if tensor in private), time)
+            for table in self.sorts[member.nest].tables if member.nest.ordering else ():
+                use(lifetimes, [table], time)
+                self.spans[table] = [self.tasks.span(Interval.whole(size), size) for size in table.shape]
+                self.shapes[table] = table.shape
         self.scratch = lay_out(lifetimes, lambda tensor: lowering.elements(tensor, self.shapes[tensor]), ALIGNMENT)
 
     def _locate(self, tensor: Tensor, subscripts: Sequence[Expr]) -> tuple[Buffer, Expr]:
@@ -97,7 +104,8 @@ class _KernelWriter:
         local = [affine.subtract(s, span.origin) for s, span in zip(subscripts, self.spans[tensor], strict=True)]
         offset = self.storage.layout(tensor).offset(local, self.shapes[tensor], tensor.dtype.size)
         place, further = self.scratch.locate(tensor)
-        return Buffer(self.buffers[tensor].name, tensor.dtype, "scratch", place), affine.add(offset, further)
+        name = self.buffers[tensor].name if tensor in self.buffers else "sorting"
+        return Buffer(name, tensor.dtype, "scratch", place), affine.add(offset, further)
 
     def _buffer(self, tensor: Tensor) -> Buffer:
         return self._locate(tensor, [affine.index(0)] * len(tensor.shape))[0]
@@ -116,6 +124,8 @@ class _KernelWriter:
         writer = Microkernel(nest, self._locate, self.target, distances, streaming, prefetch)
 
         def loops(starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
+            if len(starts) == len(nest.axes) and nest.ordering:
+                return self.sorts[member.nest].write(writer.value, starts, self._locate, self.target)
             if len(starts) == len(nest.axes):
                 return writer.write(starts, sizes, active)
             axis = nest.axes[len(starts)]
@@ -124,6 +134,10 @@ class _KernelWriter:
             def piece(at: Extent, size: int, lanes: Expr | None = None) -> Block:
                 return loops({**starts, axis: affine.add(span.start, at)}, {**sizes, axis: size}, lanes or active)
 
+            if axis.is_ragged:
+                return writer.with_stop(
+                    axis, starts, lambda stop: _through(nest, axis, span._replace(length=stop), piece)
+                )
             return _through(nest, axis, span, piece)
 
         return loops({}, {}, None)

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from einkern.compiler import measures
 from einkern.compiler.cpu import shuffles
-from einkern.compiler.cpu.loops import repeat, tails, when
+from einkern.compiler.cpu.loops import let, repeat, tails, when
 from einkern.compiler.cpu.masks import may_use
 from einkern.compiler.cpu.polyphase import evaluate_in_phases
-from einkern.compiler.cpu.prefetch import Distances, ahead_of, before_reducing, can_stream
+from einkern.compiler.cpu.prefetch import Distances, ahead_of, before_reducing, can_stream, gathered_ahead, requests_for
 from einkern.compiler.cpu.sliding_windows import find_windows, sliding_order
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch
-from einkern.compiler.cpu.vectorise import Locate, Vectoriser
+from einkern.compiler.cpu.vectorise import Locate, Vectoriser, vector_lanes
 from einkern.compiler.elementary import expand
 from einkern.compiler.measures import ceil_div, is_static, length, volume
-from einkern.compiler.nests import Nest, Reduction
-from einkern.ir import affine, build, traverse
+from einkern.compiler.nests import Nest, Reduction, Tile, with_stops
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import FLOAT32
 from einkern.ir.loops import Assign, Block, Register, Reload, Statement, Store, When
-from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, identity_of
+from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, Load, Reduce
 from einkern.ir.target import Target
 
 _UNROLLED_INSTRUCTIONS = 160
 _UNROLLED_CONTRACTION = 170  # even if it fills the registers: loops of a few steps would add a fifth to its work
+_INNER_VECTORS = 4  # the accumulators of a reduction within another
 _SMALL_WINDOW = 9  # a reduction this short is always unrolled, so that its tests on indices fold
 
 Values = dict[Axis, Expr]
@@ -32,12 +34,11 @@ Values = dict[Axis, Expr]
 
 @dataclass(frozen=True)
 class _Level:
-    """One loop of a reduction: `axis` moves by `stride` for `count` steps, or until it gets to `stop`."""
+    """One loop of a reduction: `axis` moves by `stride` for `count` steps, or until it gets to its end."""
 
     axis: Axis
     stride: int
     count: int
-    stop: Extent
     is_outermost: bool = True  # of those for this axis, and so runs until it gets there, whatever `count` is
     restarts: bool = False  # each step sums into fresh accumulators
 
@@ -56,6 +57,7 @@ class Microkernel:
         self.distances, self.streaming, self.prefetch = distances, streaming, prefetch
         self.value = self._expand(nest.value)
         self.subscripts = [self._expand(subscript) for subscript in nest.subscripts]
+        self.gathers = [load for load in map(self._expand, gathered_ahead(nest, target)) if isinstance(load, Load)]
         if nest.reduction:
             body = nest.reduction.body
             is_product = isinstance(body, Apply) and body.op == "mul" and body.dtype.is_float
@@ -74,7 +76,12 @@ class Microkernel:
         statements: Block = ()
         value = traverse.substitute(self.value, values)
         subscripts = [traverse.substitute(subscript, values) for subscript in self.subscripts]
-        guard = build.TRUE
+        guard = lands = build.TRUE
+        inner = (
+            ()
+            if nest.reduction
+            else (*requests_for(self.gathers, values, vectors), *self.inner_loops([value, *subscripts], vectors))
+        )
         if nest.reduction:
             total = traverse.substitute(nest.reduction.total, values)
             (needed, *_) = vectors.evaluate(may_use(value, total, vectors.local))
@@ -82,7 +89,10 @@ class Microkernel:
             vectors.define(total, totals)
         elif nest.colliding is not None:
             guard = build.inside(subscripts, nest.tensor.shape)
-            value = build.apply("add", build.load(nest.tensor, subscripts, True), value)
+            is_whole = vectors.local.isdisjoint(guard.axes)  # the tile lands, or is dropped, as one
+            lands, guard = (vectors.evaluate(guard)[0], build.TRUE) if is_whole else (build.TRUE, guard)
+            if nest.update != "set":
+                value = build.apply(nest.update, build.load(nest.tensor, subscripts, not is_whole), value)
 
         def store(value: Expr) -> Block:
             """Where the whole tile takes one branch, as in a concatenation, the other is not computed."""
@@ -99,7 +109,34 @@ class Microkernel:
             last = Store(tuple(writes), self.streaming and all(map(can_stream, writes)))
             return (*before_reducing(nest, writes, self.target), *statements, *ahead, last)
 
-        return store(value)
+        return (*inner, *when(lands, store(value)))
+
+    def with_stop(self, axis: Axis, values: Values, body: Callable[[Expr], Block]) -> Block:
+        """`body(length)`, for the length that the range of `axis` has at `values`."""
+        stop = self._expand(traverse.substitute(self.nest.stops[axis], values))
+        scalars = Vectoriser((), None, 1, self.locate, self.target)
+        return (*self.inner_loops([stop], scalars), *let(f"{axis.name}_stop", scalars.evaluate(stop)[0], body))
+
+    def inner_loops(self, roots: Sequence[Expr], vectors: Vectoriser) -> Block:
+        """Runs the reductions within `roots`, and tells `vectors` their totals."""
+        statements: Block = ()
+        for node in traverse.postorder(roots, lambda node: () if isinstance(node, Reduce) else node.operands):
+            if isinstance(node, Reduce):
+                part, (term, stops), tile = vectors.narrowed(node), with_stops(node.body), Tile()
+                if across := node.vector:
+                    lanes = vector_lanes(term, across, self.target)
+                    tile = Tile({across: lanes * min(ceil_div(length(across), lanes), _INNER_VECTORS)}, across, lanes)
+                over = ranges.rows_first(
+                    sorted(node.over, key=lambda axis: axis is across), {a: s.axes for a, s in stops.items()}
+                )
+                reduction = Reduction(over, node.combiner, term, Load(self.nest.tensor, (), False))
+                tile = tile if across else Tile(lanes=part.lanes)
+                nest = Nest(self.nest.tensor, (), (), reduction.total, reduction, tile=tile, stops=stops)
+                writer = Microkernel(nest, self.locate, self.target, {}, False, None)
+                loops, totals = _Accumulation(writer, reduction, part, {}).run({}, build.TRUE)
+                statements += loops
+                vectors.adopt(node, totals)
+        return statements
 
     def _expand(self, root: Expr) -> Expr:
         """Divisions of indices stay as they are, since most cancel within a tile."""
@@ -114,7 +151,7 @@ class Microkernel:
 
 class _Accumulation:
     def __init__(self, writer: Microkernel, reduction: Reduction, finish: Vectoriser, corner: Values) -> None:
-        self.prefetch, self.corner = writer.prefetch, corner
+        self.writer, self.prefetch, self.corner = writer, writer.prefetch, corner
         self.terms, self.reduction, self.finish, self.nest = writer.terms, reduction, finish, writer.nest
         tile, self.distances = writer.nest.tile, writer.distances
         self.across = tile.vector if tile.vector in reduction.over else None  # lanes along the reduction
@@ -127,7 +164,8 @@ class _Accumulation:
 
     def run(self, values: Values, needed: Expr) -> tuple[Block, list[Expr]]:
         start, registers = self._fresh()
-        self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in self.reduction.stops.items()})
+        stops = {axis: stop for axis, stop in self.nest.stops.items() if not axis.is_ragged}
+        self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in stops.items()})
         starts = {**values, **dict.fromkeys(self.reduction.over, affine.index(0))}
         statements = (start, *when(needed, self._loops(self._levels(), starts, registers)))
         if not self.across:
@@ -141,7 +179,7 @@ class _Accumulation:
     def _fresh(self) -> tuple[Statement, list[Expr]]:
         dtype = self.reduction.body.dtype
         registers = [Register(dtype, self.nest.tile.lanes) for _ in range(self.count)]
-        identity = build.const(identity_of(self.reduction.combiner, dtype), dtype)
+        identity = build.identity(self.reduction.combiner, dtype)
         return Assign(tuple((register, identity) for register in registers)), list(registers)
 
     def _levels(self) -> list[_Level]:
@@ -154,7 +192,8 @@ class _Accumulation:
         for axis in (axis for axis in reversed(reduction.over) if axis is not self.tap):
             size = tile.size(axis)
             count = length(axis) // size if is_static(axis) else max(length(axis) // size, 2 * limit)
-            level = _Level(axis, size, count, affine.multiply(affine.floordiv(self.extents[axis], size), size))
+            count = max(count, measures.LONGEST_SUM**2) if axis.is_ragged else count  # no pass cuts a long one for it
+            level = _Level(axis, size, count)
             while blocked and chain * level.count > 3 * limit // 2:
                 if 4 * chain < limit:
                     pieces = ceil_div(level.count, limit // chain)
@@ -169,6 +208,16 @@ class _Accumulation:
     def _loops(self, levels: list[_Level], values: Values, registers: list[Expr]) -> Block:
         if not levels:
             return self._step(values, registers, self.nest.tile.size(self.across) if self.across else 0)
+
+        def up_to(stop: Expr) -> Block:
+            self.extents[levels[0].axis] = stop
+            return self._loop(levels, values, registers)
+
+        if levels[0].axis.is_ragged and levels[0].is_outermost:
+            return self.writer.with_stop(levels[0].axis, values, up_to)
+        return self._loop(levels, values, registers)
+
+    def _loop(self, levels: list[_Level], values: Values, registers: list[Expr]) -> Block:
         level, inner = levels[0], levels[1:]
         axis, base, unroll = level.axis, values[level.axis], self._unrolls(levels)
         # With no registers to spare, what one step has in common with the next is cheaper to read again.
@@ -182,7 +231,9 @@ class _Accumulation:
             total = _assign(registers, list(map(self._combine, registers, partial)))
             return (start, *self._loops(inner, moved, partial), total)
 
-        remaining = affine.floordiv(affine.add(affine.subtract(level.stop, base), level.stride - 1), level.stride)
+        size = self.nest.tile.size(axis)
+        end = affine.multiply(affine.floordiv(self.extents[axis], size), size)
+        remaining = affine.floordiv(affine.add(affine.subtract(end, base), level.stride - 1), level.stride)
         stop = remaining if level.is_outermost else build.apply("minimum", affine.index(level.count), remaining)
         statements = repeat(axis.name, stop, body, unroll)
         if axis is not self.across or not level.is_outermost:
@@ -207,6 +258,8 @@ class _Accumulation:
         steps = self.taps
         for level in levels:
             steps *= level.count + (level.axis is self.across)
+        if any(isinstance(node, Reduce) for node in traverse.subexpressions(*self.terms)):
+            return False
         each = self.count * (1 + sum(map(measures.total_instructions, self.terms)))
         if self.tap or (self.is_crowded and self.nest.reuses):
             return steps * each <= _UNROLLED_CONTRACTION
@@ -223,6 +276,7 @@ class _Accumulation:
             values = {**values, self.across: affine.add(values[self.across], lane)}
         vectors = Vectoriser(rows, lane, self.nest.tile.lanes, finish.locate, finish.target, active or finish.limit)
         terms = [traverse.substitute(term, values) for term in self.terms]
+        inner = (*requests_for(self.writer.gathers, values, vectors), *self.writer.inner_loops(terms, vectors))
         factors, loads = list(zip(*map(vectors.evaluate, terms), strict=True)), traverse.loads(*terms)
         if self.tap and lane and (window := next(find_windows(loads, rows[1:], rows[:1]), None)):
             order = sliding_order(window.load, (*rows, lane), vectors.points)
@@ -237,7 +291,7 @@ class _Accumulation:
             sums[register] = build.where(vectors.active(vectors.points[n]), after, before) if self.across else after
             targets.append(register)
             updates.append(sums[register])
-        return (*ahead_of(updates, (), self.distances), _assign(targets, updates))
+        return (*inner, *ahead_of(updates, (), self.distances), _assign(targets, updates))
 
 
 def is_window(nest: Nest) -> bool:

@@ -43,7 +43,7 @@ def _count_tests(root: Expr) -> int:
 def stopping_early(nest: Nest) -> Nest:
     """A reduction over chunks of which the last is cut short by a test, with that test as the end of its loop."""
     reduction = nest.reduction
-    match reduction and reduction.body:
+    match not nest.stops and reduction and reduction.body:
         case Apply("where", (Apply("lt", (position, end)) as test, term, Const(nothing))) if reduction:
             steps = [axis for axis in nest.over if axis in test.axes]
         case _:
@@ -63,4 +63,4 @@ def stopping_early(nest: Nest) -> Nest:
 
     stop = build.smaller(build.larger(affine.subtract(end, first), 0), step.extent)
     body = traverse.transform(term, unguarded)
-    return replace(nest, reduction=replace(reduction, body=body, stops={step: affine.index(stop)}))
+    return replace(nest, reduction=replace(reduction, body=body), stops={step: affine.index(stop)})

@@ -8,17 +8,19 @@ from dataclasses import replace
 from einkern.compiler import costs
 from einkern.compiler.cpu.peeling import stopping_early
 from einkern.compiler.cpu.repacking import takes_panel, takes_rows
+from einkern.compiler.cpu.sorting import sorting_cycles
 from einkern.compiler.cpu.tiling import choose_tiles, searches_for
 from einkern.compiler.explain import outline
 from einkern.compiler.layouts import Layout, Storage
 from einkern.compiler.measures import elements, has_reuse, instructions, known, length, size_in_bytes, volume
 from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.packing import Form, Operand, find_operands
-from einkern.compiler.passes.axes import Distinct, Reshaped, merge_axes
+from einkern.compiler.passes import Distinct
+from einkern.compiler.passes.axes import Reshaped, merge_axes
 from einkern.compiler.passes.cse import definition
 from einkern.compiler.schedule import Schedule, Tiling
 from einkern.compiler.sequencing import Sequencer
-from einkern.ir import affine, build, traverse
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.nodes import Axis, Expr, Load, Program, Scan, Stage, Tensor
 from einkern.ir.target import Target
@@ -41,8 +43,10 @@ class Planner(Sequencer):
         storage, nest = self.storage, stopping_early(nest)
         if scope:
             nest = nest.replacing({load: self._step_first(load, scope) for load in nest.loads})
-        if not nest.movable and not storage.is_settled(nest.tensor):
+        if (nest.ordering or not nest.movable) and not storage.is_settled(nest.tensor):
             storage.layouts[nest.tensor] = storage.layout(nest.tensor)
+        if nest.ordering:
+            return super().add(replace(nest, cycles=sorting_cycles(nest)), scope)
         operands = [self._operands(nest, nest.value, nest.axes)]
         if nest.reduction:
             operands.append(self._operands(nest, nest.reduction.body, nest.axes + nest.over))
@@ -139,6 +143,12 @@ def _order_loops(nest: Nest, storage: Storage) -> Nest:
 
     outer = tuple(sorted(nest.axes, key=lambda axis: (axis is tile.vector and not nest.reuses, -distance[axis])))
     over = tuple(sorted(nest.over, key=lambda axis: (axis is tile.vector, -distance[axis])))
+    if nest.update == "set" and nest.colliding:  # the last write must stay the last
+        ordered = nest.colliding.union(nest.stops, *(stop.axes for stop in nest.stops.values()))
+        turns = (axis for axis in nest.axes if axis in ordered)
+        outer = tuple(next(turns) if axis in ordered else axis for axis in outer)
+    rows = {axis: stop.axes for axis, stop in nest.stops.items()}
+    outer, over = ranges.rows_first(outer, rows), ranges.rows_first(over, rows)
     return replace(nest, axes=outer, reduction=nest.reduction and replace(nest.reduction, over=over))
 
 

@@ -1,18 +1,19 @@
 """Tensors too large for the caches: fetching their lines ahead, and writing them without reading them first."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from einkern.compiler import costs
 from einkern.compiler.cpu.bounds import Region
 from einkern.compiler.cpu.groups import Group, Member
+from einkern.compiler.cpu.vectorise import Vectoriser
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, known, length, size_in_bytes, volume
 from einkern.compiler.nests import Nest, tensors_of
 from einkern.ir import affine, traverse
 from einkern.ir.dtypes import BOOL
 from einkern.ir.loops import ALIGNMENT, STREAMING_BYTES, Block, Buffer, Fetch, Prefetch, Write
-from einkern.ir.nodes import Expr, Tensor
+from einkern.ir.nodes import Axis, Expr, Load, Reduce, Tensor
 from einkern.ir.target import Target
 
 Distances = Mapping[Buffer, int]  # how many elements ahead of each access to ask for
@@ -24,8 +25,8 @@ def find_streams(member: Member, group: Group, storage: Storage, target: Target,
         return {}
     earlier = group.members[: group.members.index(member)]
     near = tensors_of(other.nest for other in earlier)
-    touched = [(load.tensor, region) for load, region in member.reads]
-    if member.stored and not streaming:
+    touched = [(load.tensor, region) for load, region in member.reads if not _jumps_along(load)]
+    if member.stored and not streaming and member.nest.colliding is None:
         touched.append((member.nest.tensor, member.written))
     return {
         tensor: _distance(tensor, region, group, storage)
@@ -88,6 +89,54 @@ def ahead_of(values: Iterable[Expr], writes: Iterable[Write], distances: Distanc
             terms, start = affine.terms(offset)
             lines[buffer, terms, start * buffer.dtype.size // ALIGNMENT] = buffer, affine.add(offset, distances[buffer])
     return (Prefetch(tuple(lines.values())),) if lines else ()
+
+
+def gathered_ahead(nest: Nest, target: Target) -> list[Expr]:
+    """The rows of large tensors that `nest` will gather or scatter a few steps on. No hardware can foresee those."""
+    accesses = traverse.loads(nest.reduction.body) if nest.reduction else nest.loads
+    accesses = [*accesses, Load(nest.tensor, nest.subscripts, False)] if nest.colliding else accesses
+    found: list[Expr] = []
+    for load in accesses:
+        jumping = _jumps_along(load)
+        steps = [axis for axis in nest.over or nest.axes if axis in jumping]
+        if (
+            not steps
+            or nest.tile.vector in jumping
+            or not jumping <= {*nest.axes, *nest.over}
+            or not is_stream(load.tensor, target)
+        ):
+            continue
+        if not any(isinstance(node, Reduce) for node in traverse.subexpressions(load)):
+            row = min(volume(load.axes - jumping), known(load.tensor.shape[-1])) * load.dtype.size
+            ahead = affine.add(steps[-1], min(ceil_div(costs.GATHERED_BYTES, row), costs.GATHERED_ROWS))
+            moved = [traverse.guard_loads(traverse.substitute(at, {steps[-1]: ahead})) for at in load.subscripts]
+            found.append(Load(load.tensor, tuple(moved), False))
+    return found
+
+
+def requests_for(gathers: Sequence[Load], values: Mapping[Axis, Expr], vectors: Vectoriser) -> Block:
+    """One for each line that a tile at `values` reads of `gathers`, with the loops within it."""
+    lines: dict[object, tuple[Buffer, Expr]] = {}
+    for load in gathers:
+        within, size = load.axes - values.keys(), load.dtype.size
+        moved = traverse.substitute(load, {**values, **dict.fromkeys(within, affine.index(0))})
+        span = volume(within & load.subscripts[-1].axes) * size
+        for buffer, offset in vectors.addresses(moved) if isinstance(moved, Load) else ():
+            terms, start = affine.terms(offset)
+            for further in range(0, min(span, costs.GATHERED_BYTES // 4), ALIGNMENT):
+                lines.setdefault(
+                    (buffer, terms, (start * size + further) // ALIGNMENT),
+                    (buffer, affine.add(offset, further // size)),
+                )
+    return (Prefetch(tuple(lines.values())),) if lines else ()
+
+
+def _jumps_along(load: Load) -> frozenset[Axis]:
+    """The axes along which data decides where `load` goes next, but for the start of a range."""
+    terms = [(term, at) for at in load.subscripts for term, _ in affine.terms(at)[0] if term.reads]
+    return frozenset[Axis]().union(
+        *(term.axes for term, at in terms if not any(a.is_ragged for a in at.axes - term.axes))
+    )
 
 
 def before_reducing(nest: Nest, writes: Iterable[Write], target: Target) -> Block:

@@ -41,7 +41,7 @@ class SlidingWindow(NamedTuple):
 
 def windows_of(nest: Nest, vector: Axis | None, reads: Container[frozenset[Axis]]) -> list[SlidingWindow]:
     """Those that a tile with its lanes along `vector` could use, among the loads whose axes are in `reads`."""
-    if not nest.reduction or nest.reduction.stops or vector not in nest.axes:
+    if not nest.reduction or nest.stops or vector not in nest.axes:
         return []
     taps = [axis for axis in nest.over if is_static(axis) and _FEWEST_TAPS <= length(axis) <= _MOST_TAPS]
     loads = [load for load in traverse.loads(nest.reduction.body) if load.axes in reads] if taps else []

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -96,6 +96,23 @@ class Vectoriser:
     def writes(self, tensor: Tensor, subscripts: Sequence[Expr], guard: Expr, values: Sequence[Expr]) -> list[Write]:
         access = _Access(*self.locate(tensor, subscripts), _both(guard, self.within))
         return self._writes(access, dict(zip(self.points, values, strict=True)))
+
+    def addresses(self, load: Load) -> list[tuple[Buffer, Expr]]:
+        """Where the first lane of `load` lies, at each point."""
+        buffer, offset = self.locate(load.tensor, load.subscripts)
+        return [(buffer, self._index(offset, point).base) for point in dict.fromkeys(self._seen_by(load).values())]
+
+    def narrowed(self, node: Expr) -> Vectoriser:
+        """The part of the tile that `node` varies over."""
+        rows = tuple(row for row in self.rows if row in node.axes)
+        if self.lane in node.axes:
+            return replace(self, rows=rows)
+        return Vectoriser(rows, None, 1, self.locate, self.target)
+
+    def adopt(self, node: Expr, values: Sequence[Expr]) -> None:
+        """As `define`, given the values at the points of `narrowed(node)`."""
+        points = dict.fromkeys(self._seen_by(node).values())
+        self._values.update({(node, point): value for point, value in zip(points, values, strict=True)})
 
     def _unevaluated_operands(self, node: Expr) -> Sequence[Expr]:
         return () if (node, self.points[0]) in self._values else node.operands
@@ -304,6 +321,15 @@ class Vectoriser:
             if mask is not build.FALSE:
                 writes.append(Write(access.buffer, offset, value, _spread(mask, self.lanes)))
         return writes
+
+
+def vector_lanes(root: Expr, vector: Axis | None, target: Target) -> int:
+    if vector is None:
+        return 1
+    varying = [node for node in traverse.subexpressions(root) if vector in node.axes and (node.reads or node is root)]
+    floats = [node.dtype.size for node in varying if node.dtype.is_float]
+    widest = max([4, *(floats or [node.dtype.size for node in varying])])
+    return min(target.vector_bytes // widest, 1 << (length(vector) - 1).bit_length())
 
 
 @lru_cache(maxsize=256)

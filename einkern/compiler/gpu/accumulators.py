@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from einkern.compiler.gpu.emitter import Emitter, at
 from einkern.compiler.measures import ceil_div, known, length
-from einkern.compiler.nests import Nest, Reduction
+from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
-from einkern.ir.dtypes import FLOAT32
+from einkern.ir.dtypes import FLOAT32, DType
 from einkern.ir.gpu import WARP, Barrier, Exchange
-from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, identity_of
+from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Extent, Load
 
 
 class Accumulators:
@@ -19,11 +19,17 @@ class Accumulators:
     """
 
     def __init__(
-        self, code: Emitter, reduction: Reduction, local: Sequence[Axis], steps: Extent, terms: int, longest: int = 64
+        self,
+        code: Emitter,
+        combiner: Combiner,
+        dtype: DType,
+        local: Sequence[Axis],
+        steps: Extent,
+        terms: int,
+        longest: int = 64,
     ) -> None:
-        self.code, self.combiner, self.local = code, reduction.combiner, local
-        dtype = reduction.body.dtype
-        self.identity = build.const(identity_of(reduction.combiner, dtype), dtype)
+        self.code, self.combiner, self.local = code, combiner, local
+        self.identity = build.identity(combiner, dtype)
         self.total = self.partial = self._fresh("total")
         self.period = max(longest // terms, math.isqrt(known(steps)), 1)
         if self.combiner == "add" and dtype is FLOAT32 and affine.greatest(steps) > 2 * self.period:

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from einkern.compiler.gpu.ranges import has_inner_loops
 from einkern.compiler.measures import volume
 from einkern.compiler.nests import Nest
 from einkern.ir import build, traverse
@@ -54,7 +55,7 @@ class Contraction:
 
 
 def as_contraction(nest: Nest) -> Contraction | None:
-    if nest.reduction is None or volume(nest.over) < _SHORTEST_REDUCTION:
+    if nest.reduction is None or volume(nest.over) < _SHORTEST_REDUCTION or has_inner_loops(nest):
         return None
     loads = [load for load in traverse.loads(nest.reduction.body) if not load.axes.isdisjoint(nest.over)]
     alike: dict[frozenset[Load], list[Axis]] = defaultdict(list)

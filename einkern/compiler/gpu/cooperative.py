@@ -5,12 +5,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from einkern.compiler.gpu.accumulators import Accumulators, store, target_of
-from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter
-from einkern.compiler.gpu.memory import Memory, power_of_two, unravel
+from einkern.compiler.gpu.accumulators import Accumulators, finished, target_of
+from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter, at
+from einkern.compiler.gpu.memory import Memory, power_of_two
+from einkern.compiler.gpu.ranges import has_inner_loops, run_inner_loops
 from einkern.compiler.measures import ceil_div, is_static, known, length, total_instructions, volume
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
+from einkern.ir.build import unravel
 from einkern.ir.gpu import VECTOR_BYTES, WARP
 from einkern.ir.nodes import Axis, Expr, Extent, Load
 
@@ -87,14 +89,14 @@ class Cooperative:
             steps = affine.pieces(self.steps, team)
             step = Axis("step", steps)
             terms, across = self._split(nest.over, affine.combine([(step, team), (member, 1)]))
-            sums = Accumulators(code, nest.reduction, local, steps, volume(across))
+            sums = Accumulators(code, nest.reduction.combiner, nest.reduction.body.dtype, local, steps, volume(across))
             stop = affine.floordiv(affine.combine([(self.steps, 1), (member, -1)], team - 1), team)
             with code.bind(tile, position), code.loop(step, stop):
-                sums.take(traverse.substitute(nest.reduction.body, values | terms), across)
+                sums.take(run_inner_loops(code, traverse.substitute(nest.reduction.body, values | terms)), across)
                 sums.end_step(step)
             total = sums.finish(team, 1 if self.along else each)
         with code.bind(tile, position), code.when(build.apply("eq", member, affine.index(0))):
-            store(code, nest, total, values, local)
+            code.assign(at(target_of(nest), values), run_inner_loops(code, finished(nest, total, values)), local)
         return code, self._notes()
 
     def _count(self, axis: Axis) -> Extent:
@@ -121,6 +123,8 @@ class Cooperative:
 def _choose_sizes(nest: Nest, loads: list[Load], order: tuple[Axis, ...], along: bool, memory: Memory) -> Sizes:
     """Starts from one wide access, and grows the tile while that saves accesses and leaves threads enough."""
     sizes = dict.fromkeys((*order, *nest.over), 1)
+    if has_inner_loops(nest):
+        return sizes
     accesses = loads if nest.reduction else [*loads, target_of(nest)]
     body = nest.reduction.body if nest.reduction else nest.value
     work = total_instructions(body) + len(loads) + 1

@@ -70,7 +70,7 @@ class Emitter:
 
     def loop(self, axis: Axis, stop: Expr | None = None) -> AbstractContextManager[None]:
         end = self.lower(affine.index(axis.extent) if stop is None else stop)
-        is_once = end is affine.index(1)
+        is_once = end is affine.index(1) and length(axis) == 1
         return self._nested(lambda body: body if is_once else (Loop(axis, affine.index(0), end, body),))
 
     def recur(self, symbol: Symbol, times: Extent) -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.row_fusion import RowKernel, can_fuse_rows
 from einkern.compiler.nests import Nest, ScanLoop, tensors_of
-from einkern.ir.nodes import Scan
+from einkern.ir.nodes import Scan, While
 
 _NEIGHBOURS = 8  # how many of the kernels before it a nest considers
 
@@ -36,7 +36,7 @@ def fuse(nests: list[Nest | ScanLoop[Nest]], memory: Memory) -> list[Item]:
 def _loop(scan: Scan, body: list[Item]) -> Item:
     """In a lone row kernel each thread reads only the states that it wrote, so it can take all the steps by itself."""
     match body:
-        case [RowKernel(scan=None) as kernel]:
+        case [RowKernel(scan=None) as kernel] if not isinstance(scan, While):
             return replace(kernel, scan=scan)
     return ScanLoop(scan, body)
 

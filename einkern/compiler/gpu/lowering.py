@@ -9,8 +9,10 @@ from einkern.compiler.gpu.cooperative import Cooperative
 from einkern.compiler.gpu.emitter import Emitter
 from einkern.compiler.gpu.fusion import Group, fuse, members_of
 from einkern.compiler.gpu.planning import Planner
+from einkern.compiler.gpu.ranges import has_inner_loops, nest_ranges
 from einkern.compiler.gpu.row_fusion import RowKernel
-from einkern.compiler.gpu.scatters import Scattering
+from einkern.compiler.gpu.scatters import Scattering, arrange_for_threads
+from einkern.compiler.gpu.sorts import sort_by_network
 from einkern.compiler.gpu.split_reductions import split_for_blocks
 from einkern.compiler.gpu.tensor_cores import TensorCores
 from einkern.compiler.gpu.tiles import Tiles
@@ -19,6 +21,7 @@ from einkern.compiler.measures import length
 from einkern.compiler.nests import Nest, tensors_of
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.inlining import inline_stages
+from einkern.compiler.passes.scatters import read_before_writing
 from einkern.ir import affine, traverse
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.dtypes import BFLOAT16
@@ -26,7 +29,15 @@ from einkern.ir.gpu import GpuTarget
 from einkern.ir.loops import Kernel
 from einkern.ir.nodes import Array, Extent, Node, Program, Stage, Tensor
 
-GPU_PASSES = [inline_stages, normalise_axes, split_for_blocks]
+GPU_PASSES = [
+    arrange_for_threads,
+    sort_by_network,
+    inline_stages,
+    read_before_writing,
+    normalise_axes,
+    nest_ranges,
+    split_for_blocks,
+]
 
 
 class GpuLowering(Lowering[Group]):
@@ -59,6 +70,7 @@ class GpuLowering(Lowering[Group]):
                     yield load.tensor, group.reads_in_place(reader, load, nest, self.memory)
                 else:
                     is_term = nest.reduction and load in traverse.loads(nest.reduction.body)
+                    is_term = is_term or nest.colliding is not None or has_inner_loops(nest)
                     yield load.tensor, not is_term and self.memory.is_same_place(load, target_of(nest))
 
     def canonical(self, group: Group) -> Canonical:

@@ -1,11 +1,11 @@
 """Where the elements of each tensor lie, and which of them one access can move together."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from einkern.compiler.layouts import Storage, scale
-from einkern.compiler.measures import extent_of, is_static, known
+from einkern.compiler.measures import known
 from einkern.ir import affine, build
 from einkern.ir.gpu import VECTOR_BYTES
 from einkern.ir.loops import Buffer
@@ -85,24 +85,6 @@ class Memory:
                 return 1
             sizes.append(affine.subtract(position, axis))
         return math.gcd(*map(affine.common_factor, sizes))
-
-
-def unravel(position: Expr, axes: Sequence[Axis]) -> dict[Axis, Expr]:
-    """The values of `axes` at a row-major `position`, which is less than their volume."""
-    values = {}
-    for n in reversed(range(len(axes))):
-        axis, quotient = axes[n], divide(position, extent_of(axes[n + 1 :]))[0]
-        above, values[axis] = divide(quotient, axis.extent) if n else (quotient, quotient)
-        if not is_static(axis):
-            return unravel(above, axes[:n]) | values
-    return values
-
-
-def divide(position: Expr, size: Extent) -> tuple[Expr, Expr]:
-    """The quotient and the remainder."""
-    if isinstance(size, int):
-        return affine.floordiv(position, size), affine.mod(position, size)
-    return build.apply("floordiv", position, size), build.apply("mod", position, size)
 
 
 def power_of_two(at_least: int) -> int:

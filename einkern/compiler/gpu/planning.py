@@ -33,4 +33,9 @@ def in_memory_order(nest: Nest, memory: Memory) -> Nest:
     if reduction and (loads := traverse.loads(reduction.body)):
         model = max(loads, key=lambda load: (len(load.axes.intersection(nest.over)), elements(load.tensor)))
         reduction = replace(reduction, over=memory.outermost_first(reduction.over, model))
+    if nest.colliding:  # its writes keep their order
+        apart = memory.outermost_first(
+            [axis for axis in nest.axes if axis not in nest.serial | nest.stops.keys()], target_of(nest)
+        )
+        return replace(nest, axes=(*(axis for axis in nest.axes if axis not in apart), *apart))
     return replace(nest, axes=memory.outermost_first(nest.axes, target_of(nest)), reduction=reduction)

@@ -16,10 +16,12 @@ from functools import cached_property
 from einkern.compiler.gpu.accumulators import Accumulators, finished, target_of
 from einkern.compiler.gpu.cooperative import reads_along_reduction
 from einkern.compiler.gpu.emitter import THREADS, Emitter, at
-from einkern.compiler.gpu.memory import Memory, power_of_two, unravel
+from einkern.compiler.gpu.memory import Memory, power_of_two
+from einkern.compiler.gpu.ranges import has_inner_loops
 from einkern.compiler.measures import ceil_div, elements, extent_of, is_static, known, length, round_up, volume
 from einkern.compiler.nests import Nest, tensors_of
 from einkern.ir import affine, build, traverse
+from einkern.ir.build import unravel
 from einkern.ir.gpu import VECTOR_BYTES, WARP, Barrier
 from einkern.ir.nodes import Axis, Expr, Extent, Load, Scan, Tensor
 
@@ -32,7 +34,7 @@ _MOST_PRELOADS = 6
 
 def can_fuse_rows(nest: Nest, memory: Memory) -> bool:
     """Whether `nest` streams through memory in order, with nothing to gain from a tile."""
-    if nest.colliding is not None:
+    if nest.colliding is not None or nest.role == "unless in place" or has_inner_loops(nest):
         return False
     points = volume(nest.axes + nest.over)
     streams = [load for load in nest.loads if volume(load.axes) == points <= elements(load.tensor)]
@@ -252,7 +254,9 @@ class _Writer:
     def _narrow(self, nest: Nest, keeps: bool) -> None:
         code, values, total = self.code, self._values(nest), None
         if nest.reduction:
-            sums = Accumulators(code, nest.reduction, (), self.step.extent, length(self.lane))
+            sums = Accumulators(
+                code, nest.reduction.combiner, nest.reduction.body.dtype, (), self.step.extent, length(self.lane)
+            )
             with self._each_run(sums.end_step):
                 sums.take(self._from_registers(traverse.substitute(nest.reduction.body, values)), [self.lane])
             total = sums.finish(self.team)

@@ -1,19 +1,30 @@
-"""Scatter without atomics: every place has one owner, which adds its terms in order, so the bits never vary."""
+"""Scatter without atomics: every place has one owner, which takes its terms in order, so the bits never vary."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from einkern.compiler.gpu.accumulators import target_of
-from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter, at
-from einkern.compiler.gpu.memory import Memory, divide, power_of_two, unravel
+from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter
+from einkern.compiler.gpu.memory import Memory, power_of_two
+from einkern.compiler.gpu.ranges import run_inner_loops
 from einkern.compiler.measures import extent_of, shape_of, volume
 from einkern.compiler.nests import Nest
-from einkern.ir import affine, build, traverse
+from einkern.compiler.passes import local_pass
+from einkern.compiler.passes.scatters import arranged
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.gpu import WARP
-from einkern.ir.nodes import Axis
+from einkern.ir.nodes import Axis, Expr, Load, Node, Scatter
 
 _MOST_OWNERS = 1024
 _FEWEST_TERMS = 16  # for each owner, since it reads the subscripts of all the others' terms too
+_MOST_BINS = 4096
+
+
+@local_pass
+def arrange_for_threads(node: Node) -> Node | None:
+    """A sort takes many launches here, so only a very sparse scatter is worth one."""
+    return arranged(node, _MOST_BINS, math.inf) if isinstance(node, Scatter) else None
 
 
 @dataclass(frozen=True)
@@ -22,30 +33,32 @@ class Scattering:
 
     def write(self, memory: Memory) -> tuple[Emitter, str]:
         nest = self.nest
-        colliding = [axis for axis in nest.axes if axis in (nest.colliding or ())]
-        apart = [axis for axis in nest.axes if axis not in colliding]
-        shared = {dim: size for dim, size in enumerate(shape_of(nest.tensor)) if nest.subscripts[dim] not in apart}
-        wanted = min(math.prod(shared.values()), BUSY_THREADS // volume(apart), volume(colliding) // _FEWEST_TERMS)
+        looped = [axis for axis in nest.axes if axis in (nest.colliding or ()) or axis in nest.stops]
+        apart = [axis for axis in nest.axes if axis not in looped]
+        sizes = enumerate(shape_of(nest.tensor))
+        shared = {dim: size for dim, size in sizes if not nest.subscripts[dim].axes.isdisjoint(looped)}
+        wanted = min(math.prod(shared.values()), BUSY_THREADS // volume(apart), volume(looped) // _FEWEST_TERMS)
         owners = min(power_of_two(wanted), _MOST_OWNERS)
-
-        worker, term = Axis("worker", affine.product(owners, extent_of(apart))), Axis("term", extent_of(colliding))
+        worker = Axis("worker", affine.product(owners, extent_of(apart)))
         threads = min(THREADS, max(power_of_two(owners * volume(apart)), WARP))
         code = Emitter(memory, affine.pieces(worker.extent, threads), threads)
-        owner, position = divide(worker, extent_of(apart))
-        values = unravel(position, apart) | unravel(term, colliding)
-        target = at(target_of(nest), values)
-        strides = build.dense_strides(list(shared.values()))
-        place = affine.add(
-            *(affine.multiply(target.subscripts[dim], step) for dim, step in zip(shared, strides, strict=True))
-        )
-        is_mine = build.apply("eq", affine.mod(place, owners), owner)
-        with (
-            code.bind(worker, affine.combine([(code.block, threads), (code.thread, 1)])),
-            code.loop(term),
-            code.when(build.all_of([is_mine, build.inside(target.subscripts, nest.tensor.shape)])),
-        ):
-            code.assign(target, build.apply("add", target, traverse.substitute(nest.value, values)))
-        return (
-            code,
-            f"each of {owners} owners goes through {term.extent} terms in order, and adds those for its places",
-        )
+        owner, position = build.divide(worker, extent_of(apart))
+        values = build.unravel(position, apart)
+
+        def here(value: Expr) -> Expr:
+            return run_inner_loops(code, traverse.substitute(value, values))
+
+        with ExitStack() as stack:
+            stack.enter_context(code.bind(worker, affine.combine([(code.block, threads), (code.thread, 1)])))
+            for axis in ranges.rows_first(looped, {axis: stop.axes for axis, stop in nest.stops.items()}):
+                stack.enter_context(code.loop(axis, here(nest.stops[axis]) if axis in nest.stops else None))
+            target = Load(nest.tensor, tuple(map(here, target_of(nest).subscripts)), False)
+            strides = build.dense_strides(list(shared.values()))
+            place = affine.add(
+                *(affine.multiply(target.subscripts[dim], step) for dim, step in zip(shared, strides, strict=True))
+            )
+            is_mine = build.apply("eq", affine.mod(place, owners), owner)
+            stack.enter_context(code.when(build.all_of([is_mine, build.inside(target.subscripts, nest.tensor.shape)])))
+            value = here(nest.value)
+            code.assign(target, value if nest.update == "set" else build.apply(nest.update, target, value))
+        return code, f"each of {owners} owners goes through the terms in order, and takes those for its places"

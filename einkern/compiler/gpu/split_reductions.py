@@ -10,8 +10,8 @@ from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, volume
 from einkern.compiler.nests import Nest, Reduction
 from einkern.compiler.passes import local_pass
-from einkern.compiler.passes.split_reductions import in_chunks, split_scatter
-from einkern.ir.nodes import Load, Node, Scatter, Stage
+from einkern.compiler.passes.split_reductions import in_chunks
+from einkern.ir.nodes import Load, Node, Stage
 
 _BLOCKS = 3 * PROCESSORS
 _TILE_SIDE = 64  # of a typical block of a contraction
@@ -20,12 +20,7 @@ _COLUMNS = 32  # outputs in a typical block of a reduction that runs across rows
 
 @local_pass
 def split_for_blocks(node: Node) -> Node | None:
-    if isinstance(node, Stage) and node.over:
-        return _split_stage(node)
-    # Chunks grow with the result, so those of a dynamic one would be nearly all padding at small sizes.
-    if isinstance(node, Scatter) and all(isinstance(size, int) for size in node.shape):
-        return split_scatter(node)
-    return None
+    return _split_stage(node) if isinstance(node, Stage) and node.over else None
 
 
 def _split_stage(stage: Stage) -> Stage | None:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from einkern.compiler.gpu.contractions import Contraction
 from einkern.compiler.gpu.emitter import Emitter
-from einkern.compiler.gpu.memory import Held, Memory, unravel
+from einkern.compiler.gpu.memory import Held, Memory
 from einkern.compiler.measures import ceil_div, extent_of, length
 from einkern.ir import affine, build, traverse
+from einkern.ir.build import unravel
 from einkern.ir.gpu import VECTOR_BYTES, Barrier
 from einkern.ir.nodes import Axis, Expr
 

@@ -86,7 +86,7 @@ class Tiles:
         registers = {part: hold(part) for part in work.fixed}
         sides = (("left", work.rows, rows), ("right", work.columns, columns))
         panels = {Panel(tile, name, part, share.span): share for name, side, share in sides for part in side.operands}
-        sums = Accumulators(code, reduction, local, tile.slices, depth, _LONGEST_SUM)
+        sums = Accumulators(code, reduction.combiner, work.body.dtype, local, tile.slices, depth, _LONGEST_SUM)
 
         def compute(which: Expr, side: Expr) -> None:
             term = Axis("term", depth)

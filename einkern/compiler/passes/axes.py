@@ -9,24 +9,38 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from einkern.compiler import costs
-from einkern.compiler.measures import copied_by, elements, known, length, nominal_stride, total_instructions, volume
+from einkern.compiler.measures import (
+    copied_by,
+    elements,
+    known,
+    length,
+    nominal_stride,
+    total_instructions,
+    volume,
+    whole_of,
+)
+from einkern.compiler.passes import Distinct
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Affine, Array, Axis, Expr, Extent, Load, Node, Program, Scan, Stage, Symbol, Tensor
+from einkern.ir.nodes import (
+    Affine,
+    Array,
+    Axis,
+    Expr,
+    Extent,
+    Load,
+    Node,
+    Program,
+    Scan,
+    Scatter,
+    Stage,
+    Symbol,
+    Tensor,
+)
 from einkern.ir.traverse import zero_outside
 
 # An axis splits by less than this only to expose reuse in a reduction, or to follow one that it may finish.
 # Otherwise the pieces are too short for a vector, and a shuffle or a scalar does the dividing.
 _SHORTEST_ROW = 8
-
-
-class Distinct(Stage):
-    """A stage that gets memory of its own, even if another has the same definition."""
-
-    unique = True
-
-    @staticmethod
-    def like(stage: Stage) -> Distinct:
-        return Distinct(stage.axes, stage.over, stage.combiner, stage.body)
 
 
 @dataclass(frozen=True)
@@ -108,12 +122,12 @@ class Reshaped:
 
 
 def normalise_axes(program: Program) -> Program:
-    """Also leaves every result a stage of its own that is not empty, with its output viewed in the same shape."""
+    """Also leaves every result a tensor of its own that is not empty, with its output viewed in the same shape."""
     outputs: dict[Tensor, Array] = {}
     for result, output in zip(program.results, program.outputs, strict=True):
         if elements(result):
             result, output = _without_copies(result, output, outputs)
-            is_own = isinstance(result, Stage) and result not in outputs
+            is_own = isinstance(result, Stage | Scatter) and result not in outputs
             outputs[result if is_own else Distinct.like(build.copy_of(result))] = output
     reshaped: dict[Node, Reshaped] = {}
 
@@ -134,15 +148,24 @@ def normalise_axes(program: Program) -> Program:
     def view(original: Node, tensor: Node, stored: bool) -> Stage:
         """What a scan holds keeps its shape. A next state must be computed before it is copied into place."""
         assert isinstance(tensor, Tensor)
-        if isinstance(tensor, Stage) and not (stored or tensor.over or total_instructions(tensor.body)):
+        is_update = (
+            isinstance(tensor, Stage) and not tensor.over and isinstance(whole_of(tensor.body, tensor.axes), Scatter)
+        )
+        if isinstance(tensor, Stage) and not (
+            (stored and not is_update) or tensor.over or total_instructions(tensor.body)
+        ):
             return Distinct.like(tensor)
         axes = build.fresh_axes(tensor.shape)
         body = reshaped[original].load(axes) if original in reshaped else build.load(tensor, axes)
         return Distinct(axes, (), None, body)
 
-    traverse.rewrite(list(outputs), rule)
-    results, views = [], []
-    for result, output in outputs.items():
+    results: list[Tensor] = []
+    views = []
+    for (result, output), new in zip(outputs.items(), traverse.rewrite(list(outputs), rule), strict=True):
+        if isinstance(result, Scatter):
+            results.append(new)
+            views.append(output)
+            continue
         stage, strides = reshaped[result].stage, reshaped[result].strides or {}
         results.append(stage)
         views.append(Array(output.slot, output.dtype, stage.shape, tuple(strides[axis] for axis in stage.axes), False))
@@ -151,6 +174,10 @@ def normalise_axes(program: Program) -> Program:
 
 def _without_copies(result: Tensor, output: Array, taken: Container[Tensor]) -> tuple[Tensor, Array]:
     """If `result` only transposes another stage, that stage and a view of the output that it can write."""
+    if isinstance(result, Stage) and not result.over:
+        update = whole_of(result.body, result.axes)
+        if isinstance(update, Scatter) and update not in taken:
+            return update, output
     load = copied_by(result)
     if not (load and isinstance(result, Stage) and isinstance(source := load.tensor, Stage)) or source in taken:
         return result, output
@@ -190,7 +217,8 @@ def _next_split(shaped: Reshaped) -> tuple[Axis, int] | None:
                 is_idle = term in row or (bool(stage.over) and slides) or not (stage.over or node in unflattening)
                 is_far_out = term in stage.axes and volume(stage.axes[stage.axes.index(term) + 1 :]) >= costs.LONG_RUN
                 shortest = _SHORTEST_ROW if is_idle and (stage.over or not is_far_out) else 2
-                if isinstance(term, Axis) and shortest <= factor < length(term) and _divides(factor, term):
+                is_own = term in (*stage.axes, *stage.over)  # and not of a loop within
+                if is_own and isinstance(term, Axis) and shortest <= factor < length(term) and _divides(factor, term):
                     return term, factor
     return None
 

@@ -8,22 +8,22 @@ u[i, j] = tanh(s[i, j]) + exp(t[i, j])
 from einkern.compiler.passes import rewritten
 from einkern.ir import scans
 from einkern.ir.canonical import Canonical, canonical
-from einkern.ir.nodes import Node, Program, Scan, Scatter, Stage, Symbol, Tensor
+from einkern.ir.nodes import Node, Program, Scan, Scatter, Sort, Stage, Symbol, Tensor
 
 
 def merge_common_subexpressions(program: Program) -> Program:
     first: dict[Canonical, Node] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
-        return first.setdefault(definition(node), node) if isinstance(node, Stage | Scatter | Scan) else None
+        return first.setdefault(definition(node), node) if isinstance(node, Stage | Scatter | Sort | Scan) else None
 
     return rewritten(program, rule)
 
 
-def definition(node: Stage | Scatter | Scan) -> Canonical:
+def definition(node: Stage | Scatter | Sort | Scan) -> Canonical:
     """Equal for two nodes that compute the same from the very same tensors and symbols."""
     own: set[Node] = {node}
     if isinstance(node, Scan):
-        variables = {node.step, *node.states}
+        variables = set(node.variables)
         own |= variables | {part for part, free in scans.loop_variables(node).items() if free & variables}
     return canonical(node, lambda part: () if isinstance(part, Tensor | Symbol) and part not in own else None)

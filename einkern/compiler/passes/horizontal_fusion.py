@@ -11,7 +11,7 @@ from einkern.compiler.measures import instructions, volume
 from einkern.compiler.packing import find_operands
 from einkern.compiler.scopes import Scopes
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Stage
+from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Stage, Within
 
 _COSTLY, _FUNCTION = 8, 14  # the instructions of a division, and of the cheapest elementary function
 _MOST_SIBLINGS = 4
@@ -60,7 +60,7 @@ def _families(program: Program) -> list[list[_Sibling]]:
         if not isinstance(node, Stage) or not node.over:
             continue
         depth[node] += 1
-        if scopes.of(node) is None and (core := _core(node)):
+        if scopes.of(node) is None and not isinstance(node.body, Within) and (core := _core(node)):
             axes = [part for part in traverse.subexpressions(core) if isinstance(part, Axis)]
             standard: dict[Axis, Expr] = {
                 a: names.setdefault((n, a.extent), Axis("", a.extent)) for n, a in enumerate(axes)

@@ -1,17 +1,21 @@
-"""Fuses elementwise stages into their readers, unless that would repeat too much work."""
+"""Fuses elementwise stages into their readers, unless that would repeat too much work.
+
+A ragged stage has no size to store, so it always goes, and a ragged reduction becomes a loop within its reader.
+"""
 
 from collections.abc import Sequence
 
 from einkern.compiler import costs, measures
 from einkern.compiler.measures import elements, readers, total_instructions, volume
-from einkern.compiler.passes import rewritten
+from einkern.compiler.passes import Distinct, rewritten
 from einkern.compiler.passes.materialise import LONGEST_CHAIN
-from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Apply, Expr, Load, Node, Program, Stage, Tensor
+from einkern.ir import affine, build, ranges, traverse
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Reduce, Stage, Tensor
 from einkern.ir.operators import OPERATORS
 from einkern.ir.traverse import zero_outside
 
 _SMALL = 1 << 16  # elements that may be stored whatever they are made from
+_SHORTEST_ROW = 8  # that is worth a vector
 
 
 def inline_stages(program: Program) -> Program:
@@ -23,7 +27,13 @@ def inline_stages(program: Program) -> Program:
     def rule(node: Node, original: Node) -> Node | None:
         if isinstance(node, Stage) and isinstance(original, Stage):
             users = used_by[original]
-            if node.over:
+            if ranges.is_ragged(node):
+                bodies[original] = (
+                    _as_loop(node) if node.over else node.body if len(users) == 1 else _pin_rounding(node.body)
+                )
+            elif isinstance(node, Distinct):
+                pass
+            elif node.over:
                 if len(users) == 1:
                     reductions_read_once.add(node)
             elif original in returned and len(users) > 1 and total_instructions(node.body):
@@ -32,7 +42,7 @@ def inline_stages(program: Program) -> Program:
                 bodies[original] = node.body if len(users) == 1 else _pin_rounding(node.body)
         elif isinstance(node, Load) and isinstance(original, Load) and original.tensor in bodies:
             assert isinstance(node.tensor, Stage)
-            if node.guarded and not measures.is_total(node.tensor.body):
+            if node.guarded and not measures.is_total(node.tensor.body) and not ranges.is_ragged(node.tensor):
                 return None
             values = dict(zip(node.tensor.axes, node.subscripts, strict=True))
             body = traverse.substitute(bodies[original.tensor], values)
@@ -40,6 +50,22 @@ def inline_stages(program: Program) -> Program:
         return None
 
     return rewritten(program, rule)
+
+
+def _as_loop(stage: Stage) -> Reduce:
+    assert stage.combiner
+    own: dict[Axis, Expr] = {axis: Axis(axis.name, axis.extent) for axis in stage.over}  # a reader may use the old ones
+    loads, serial = traverse.loads(stage.body), measures.serial_axes(stage.body)
+
+    def is_contiguous(axis: Axis) -> bool:
+        along = [load for load in loads if axis in load.axes]
+        is_steady = all(affine.coefficient(at, axis) is not None for load in along for at in load.subscripts)
+        return bool(along) and is_steady and all(measures.nominal_stride(load, axis) == 1 for load in along)
+
+    rows = [axis for axis in stage.over if axis not in serial and measures.length(axis) >= _SHORTEST_ROW]
+    vector = max(filter(is_contiguous, rows), key=measures.length, default=None)
+    over = tuple(axis for axis in own.values() if isinstance(axis, Axis))
+    return Reduce(over, stage.combiner, traverse.substitute(stage.body, own), vector and over[stage.over.index(vector)])
 
 
 def _worth_storing(stage: Stage, users: list[Node | None], reductions_read_once: set[Tensor]) -> bool:

@@ -3,7 +3,7 @@
 from einkern.compiler.measures import expressions_of, instructions
 from einkern.compiler.passes import rewritten
 from einkern.ir import build, traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Stage
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Sort, Stage
 from einkern.ir.operators import OPERATORS
 
 # In instructions. LLVM takes more than linear time over a long block of code, so longer chains are cut.
@@ -35,9 +35,10 @@ def _find_shared(order: list[Node]) -> tuple[set[Node], dict[Node, tuple[Axis, .
     contested: set[Node] = set()
     shared: set[Node] = set()
     for node in reversed(order):
-        if isinstance(node, Stage | Scatter):
+        if isinstance(node, Stage | Scatter | Sort):
             boss: Node = node
-            axes = (*node.axes, *node.over) if isinstance(node, Stage) else node.over
+            inner = (node.along,) if isinstance(node, Sort) else node.over
+            axes = tuple(dict.fromkeys((*inner, *node.axes) if isinstance(node, Scatter) else (*node.axes, *inner)))
             operands = expressions_of(node)
         elif isinstance(node, Expr):
             if node in contested and instructions(node):

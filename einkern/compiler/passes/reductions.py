@@ -7,7 +7,7 @@ from functools import partial, reduce
 from einkern.compiler.measures import elements, has_reuse, is_static, length, readers, total_instructions, volume
 from einkern.compiler.passes import local_pass, rewritten
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Stage, identity_of
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Stage
 
 _FEW_TERMS, _CHEAP_TERM = 4, 12
 
@@ -20,7 +20,7 @@ def drop_trivial_reductions(node: Node) -> Node | None:
     if not isinstance(node, Stage) or node.combiner is None or volume(node.over) > 1:
         return None
     if volume(node.over) == 0:
-        return build.elementwise(node.axes, build.const(identity_of(node.combiner, node.dtype), node.dtype))
+        return build.elementwise(node.axes, build.identity(node.combiner, node.dtype))
     zeros = {axis: build.const(0, axis.dtype) for axis in node.over}
     return build.elementwise(node.axes, traverse.substitute(node.body, zeros))
 
@@ -39,21 +39,6 @@ def unroll_short_reductions(node: Node) -> Node | None:
     points = itertools.product(*(map(affine.index, range(length(axis))) for axis in node.over))
     terms = [traverse.substitute(node.body, dict(zip(node.over, point, strict=True))) for point in points]
     return build.elementwise(node.axes, reduce(partial(build.apply, node.combiner), terms))
-
-
-@local_pass
-def gather_sparse_scatters(node: Node) -> Node | None:
-    """A scatter that adds at most once to each place is a selection, which can fuse with its readers."""
-    if not isinstance(node, Scatter) or not all(axis in node.subscripts for axis in node.over):
-        return None
-    axes = build.fresh_axes(node.shape)
-    values = {old: axes[node.subscripts.index(old)] for old in node.over}
-    if any(old.extent != new.extent for old, new in values.items()):
-        return None
-    places = (traverse.substitute(subscript, values) for subscript in node.subscripts)
-    hit = build.all_of(build.apply("eq", *pair) for pair in zip(axes, places, strict=True))
-    body = build.where(hit, traverse.substitute(node.body, values), build.const(0, node.dtype))
-    return build.elementwise(axes, body)
 
 
 def merge_nested_reductions(program: Program) -> Program:

@@ -1,31 +1,112 @@
-"""Keeps long scatters from drifting.
+"""Chooses how each scatter runs. Every way adds a place's terms in an order that shapes and subscripts alone decide.
+
+- One that hits each place at most once is a selection, which can fuse with its readers.
+- Wide rows are gathered: the subscripts are sorted, and each place reduces its run of them (`segments.py`).
+- Many terms for few places go to private bins, one set for each part of the terms.
+- Any other runs in order, in parallel only along the axes that cannot collide.
 
 A sum restarts its accumulators every so many terms. A scatter cannot, as it does not know how many terms each place
-has had, so it adds in float64 and rounds once:
-
-    t = scatter(n < 1000) [ids[n]] += v[n]    becomes    wide = scatter(n < 1000) [ids[n]] += float64(v[n])
-                                                         t[i] = float32(wide[i])
+has had, so a long one that is not sorted adds in float64 and rounds once.
 """
 
 import math
 
-from einkern.compiler.measures import LONGEST_CONTRACTION, is_static
-from einkern.compiler.passes import local_pass
-from einkern.ir import affine, build, traverse
+from einkern.compiler import costs
+from einkern.compiler.measures import LONGEST_CONTRACTION, distinct_axes, elements, is_static, length, volume, whole_of
+from einkern.compiler.passes import local_pass, rewritten, stored
+from einkern.compiler.passes.segments import Segments
+from einkern.compiler.passes.split_reductions import in_parts
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 from einkern.ir.interpreter import interpret
-from einkern.ir.nodes import Load, Node, Scatter, Symbol
+from einkern.ir.nodes import Array, Expr, Load, Node, Program, Scan, Scatter, Sort, Stage, State, Symbol, Tensor, Within
 
 _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
 
+def gather_sparse_scatters(program: Program) -> Program:
+    """But for those that may update an argument or a carry in place."""
+    ends = [
+        *program.results,
+        *(t for node in traverse.nodes(*program.results) if isinstance(node, Scan) for t in node.updated),
+    ]
+    chains = [_versions(whole_of(end.body, end.axes)) for end in ends if isinstance(end, Stage) and not end.over]
+    in_place = {version for chain in chains if isinstance(chain[-1], Array | State) for version in chain}
+    return rewritten(
+        program, lambda node, old: _as_selection(node) if isinstance(node, Scatter) and old not in in_place else None
+    )
+
+
 @local_pass
-def widen_long_scatters(node: Node) -> Node | None:
-    if not isinstance(node, Scatter) or node.dtype is not FLOAT32 or _most_terms(node) <= LONGEST_CONTRACTION:
+def arrange_scatters(node: Node) -> Node | None:
+    return arranged(node, costs.MOST_BINS, costs.WIDE_ROW) if isinstance(node, Scatter) else None
+
+
+@local_pass
+def read_before_writing(node: Node) -> Node | None:
+    """Stores what a scatter reads of its own initial value, which it is then free to overwrite."""
+    if not isinstance(node, Scatter) or isinstance(node.body, Within) or volume(node.over) > elements(node):
         return None
-    wide = Scatter(node.shape, node.over, node.subscripts, build.cast(node.body, FLOAT64))
-    axes = build.fresh_axes(node.shape)
-    return build.elementwise(axes, build.cast(build.load(wide, axes), FLOAT32))
+    versions = _versions(node)
+
+    def apart(value: Expr) -> Expr:
+        return stored(value, node.over) if any(load.tensor in versions for load in traverse.loads(value)) else value
+
+    return node.rebuilt([node.initial, *map(apart, (*node.subscripts, node.body))])
+
+
+def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None:
+    apart = distinct_axes(scatter)
+    terms, points = volume(axis for axis in scatter.over if axis not in apart), volume(scatter.over)
+    if terms <= 1 or not points or not elements(scatter) or scatter.combiner == "set":
+        return None
+    is_long = scatter.combiner == "add" and scatter.dtype is FLOAT32 and _most_terms(scatter) > LONGEST_CONTRACTION
+    is_large = max(points, elements(scatter) * is_long) >= 2 * costs.TASK_POINTS
+    if is_large and not isinstance(scatter.body, Within):
+        segments = Segments(scatter)
+        if is_long and elements(scatter) > costs.SPARSE * points:  # float64 for every place would cost the most
+            return segments.by_run()
+        is_gather = any(subscript.reads for subscript in scatter.subscripts)
+        if is_gather and volume(segments.row) >= wide_row and elements(scatter) <= costs.SPARSE * points:
+            return segments.by_place()
+    cut = max((axis for axis in scatter.over if axis not in apart and not axis.is_ragged), key=length, default=None)
+    bins = min(length(cut), points // max(8 * elements(scatter), 256), most_bins) if cut and is_large else 1
+    bins = min(bins, costs.BIN_ELEMENTS // elements(scatter))
+    if bins < 2 and not is_long:
+        return None
+    spans, term = ranges.unwrap(scatter.body)
+    body = ranges.within(spans, build.cast(term, FLOAT64) if is_long else term)
+    if not cut or bins < 2:
+        total: Tensor = build.scatter(scatter.shape, scatter.over, scatter.subscripts, body)
+    else:
+        which, step, position, body = in_parts(cut, bins, body)
+        over = (which, *(step if axis is cut else axis for axis in scatter.over))
+        subscripts = [traverse.substitute(subscript, {cut: position}) for subscript in scatter.subscripts]
+        copies = build.scatter((bins, *scatter.shape), over, (which, *subscripts), body, scatter.combiner)
+        total = Stage(copies.axes[1:], copies.axes[:1], scatter.combiner, build.load(copies, copies.axes))
+    return build.onto_initial(scatter, build.cast(build.load(total, scatter.axes), scatter.dtype))
+
+
+def _versions(tensor: Tensor | None) -> list[Tensor | None]:
+    """`tensor`, the tensor that it is an update of, and so on."""
+    chain = [tensor]
+    while isinstance(last := chain[-1], Scatter) and (earlier := whole_of(last.initial, last.axes)):
+        chain.append(earlier)
+    return chain
+
+
+def _as_selection(scatter: Scatter) -> Stage | None:
+    if not all(axis in scatter.subscripts for axis in scatter.over):
+        return None
+    values = {old: scatter.axes[scatter.subscripts.index(old)] for old in scatter.over}
+    if any(old.extent != new.extent for old, new in values.items()):
+        return None
+    places = (traverse.substitute(subscript, values) for subscript in scatter.subscripts)
+    hit = build.all_of(build.apply("eq", *pair) for pair in zip(scatter.axes, places, strict=True))
+    term = traverse.substitute(scatter.body, values)
+    if scatter.combiner == "set":
+        return build.elementwise(scatter.axes, build.where(hit, term, scatter.initial))
+    return build.onto_initial(scatter, build.where(hit, term, build.identity(scatter.combiner, scatter.dtype)))
 
 
 def _most_terms(scatter: Scatter) -> int:
@@ -33,6 +114,9 @@ def _most_terms(scatter: Scatter) -> int:
     extents = {axis: affine.greatest(axis.extent) for axis in scatter.over}
     free = list(extents)
     for subscript in sorted(scatter.subscripts, key=lambda subscript: len(subscript.axes)):
+        if isinstance(subscript, Load) and isinstance(subscript.tensor, Sort):  # a row of positions has none twice
+            rows, place = subscript.subscripts[:-1], subscript.subscripts[-1]
+            subscript = place if all(row in scatter.subscripts for row in rows) else subscript
         if linear := [axis for axis in free if affine.coefficient(subscript, axis)]:
             pivot = max(linear, key=extents.__getitem__)
             free = [axis for axis in free if axis not in subscript.axes]
@@ -53,4 +137,4 @@ def _counted(scatter: Scatter) -> int | None:
         return None
     if not (is_static(*over) and all(isinstance(size, int) for size in shape)):
         return None
-    return int(interpret([Scatter(shape, over, subscripts, affine.index(1))], {})[0].max(initial=0))
+    return int(interpret([build.scatter(shape, over, subscripts, affine.index(1))], {})[0].max(initial=0))

@@ -7,9 +7,9 @@ cache. Chunks follow from shapes alone, so the result is the same on any number 
 from einkern.compiler import costs
 from einkern.compiler.measures import elements, has_reuse, is_static, is_total, length, nominal_stride, volume
 from einkern.compiler.passes import rewritten
-from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Axis, Extent, Node, Program, Scatter, Stage, Tensor, identity_of
-from einkern.ir.traverse import guard_loads, zero_outside
+from einkern.ir import affine, build, ranges, traverse
+from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Ragged, Stage, Tensor
+from einkern.ir.traverse import guard_loads
 
 _TALLEST_STRIP, _STRIP_WIDTH = 1024, 32
 
@@ -18,9 +18,11 @@ def split_long_reductions(program: Program) -> Program:
     spread = _spread_out(program)
 
     def rule(node: Node, original: Node) -> Node | None:
-        if isinstance(node, Stage) and node.over:
-            return _split_stage(node, original in spread)
-        return split_scatter(node) if isinstance(node, Scatter) else None
+        if not (isinstance(node, Stage) and node.over):
+            return None
+        return (
+            _split_ranges(node) if any(axis.is_ragged for axis in node.over) else _split_stage(node, original in spread)
+        )
 
     return rewritten(program, rule)
 
@@ -34,6 +36,35 @@ def _spread_out(program: Program) -> set[Tensor]:
                 if volume(stage.axes + stage.over) > 8 * elements(load.tensor) or stage in spread:
                     spread.add(load.tensor)
     return spread
+
+
+def _split_ranges(stage: Stage) -> Stage | None:
+    """Cuts the outermost axis of the reduction into a fixed number of parts, whatever its length turns out to be."""
+    outputs, span = volume(stage.axes), volume(stage.over)
+    rows = volume(frozenset(stage.axes).intersection(*(each.rows for each in ranges.unwrap(stage.body)[0])))
+    if outputs * span < 4 * costs.TASK_POINTS or rows >= costs.ENOUGH_OUTPUTS or span < costs.LONG_CONTRACTION:
+        return None
+    which, step, _, body = in_parts(stage.over[0], costs.ENOUGH_OUTPUTS, stage.body)
+    partial = Stage((which, *stage.axes), (step, *stage.over[1:]), stage.combiner, body)
+    return Stage(stage.axes, (which,), stage.combiner, build.load(partial, partial.axes))
+
+
+def in_parts(cut: Axis, count: int, body: Expr) -> tuple[Axis, Axis, Expr, Expr]:
+    """An axis for the part and a ragged one within it; then `cut`, and `body`, in terms of those."""
+    spans, term = ranges.unwrap(body)
+    whole = next(
+        (span for span in spans if span.axis is cut), ranges.Range(cut, affine.index(0), affine.index(cut.extent))
+    )
+    size = affine.floordiv(affine.add(whole.steps, count - 1), count)
+    which, step = (
+        Axis(f"{cut.name}0", count),
+        Axis(f"{cut.name}1", Ragged.about(cut.name, max(length(cut) // count, 2))),
+    )
+    first = affine.multiply(which, size)
+    part = ranges.Range(step, affine.add(whole.start, first), build.clamp(affine.subtract(whole.steps, first), 0, size))
+    moves = {cut: affine.add(first, step)}
+    others = [span.substituted(moves) for span in spans if span is not whole]
+    return which, step, moves[cut], ranges.within([part, *others], traverse.substitute(term, moves))
 
 
 def _split_stage(stage: Stage, is_spread: bool) -> Stage | None:
@@ -74,7 +105,7 @@ def in_chunks(stage: Stage, over: list[Axis], chunk: int, tail_apart: bool = Fal
     if overruns:
         # A short last chunk, rather than a tail apart, lets the readers of the same rows share these tasks.
         count, rest = affine.pieces(cut.extent, size), 0
-    nothing = build.const(identity_of(stage.combiner, stage.dtype), stage.dtype)
+    nothing = build.identity(stage.combiner, stage.dtype)
 
     def total(chunks: Extent, start: Extent, width: Extent) -> Stage:
         which, step = Axis(cut.name, chunks), Axis(cut.name, width)
@@ -102,28 +133,3 @@ def _near_divisor(extent: int, wanted: int) -> int:
     wanted = min(wanted, extent)
     near = (size for distance in range(wanted // 2 + 1) for size in (wanted + distance, wanted - distance))
     return next((size for size in near if extent % size == 0), wanted)
-
-
-def split_scatter(scatter: Scatter) -> Tensor | None:
-    """Many additions to few places go to one copy of the result for each chunk."""
-    free = [axis for axis in scatter.over if axis not in scatter.subscripts]
-    if not free or not elements(scatter):
-        return None
-    cut = max(free, key=length)
-    points = volume(scatter.over)
-    count = min(length(cut), points // max(8 * elements(scatter), 256))
-    # Chunks of a dynamic axis are mostly padding when it is short, so they must be needed to share out the work.
-    if count < 2 or (not is_static(cut) and points // volume(free) >= costs.ENOUGH_OUTPUTS):
-        return None
-    size = _near_divisor(length(cut), length(cut) // count)
-    which, step = Axis(f"{cut.name}0", affine.pieces(cut.extent, size)), Axis(f"{cut.name}1", size)
-    position = affine.combine([(which, size), (step, 1)])
-    subscripts = [traverse.substitute(subscript, {cut: position}) for subscript in scatter.subscripts]
-    body = traverse.substitute(scatter.body, {cut: position})
-    if length(cut) % size or not is_static(cut):
-        subscripts = [guard_loads(subscript) for subscript in subscripts]
-        body = zero_outside(build.inside([position], [cut.extent]), body)
-    over = (which, *(step if axis is cut else axis for axis in scatter.over))
-    copies = Scatter((which.extent, *scatter.shape), over, (which, *subscripts), body)
-    axes = build.fresh_axes(copies.shape)
-    return Stage(axes[1:], axes[:1], "add", build.load(copies, axes))

@@ -44,11 +44,22 @@ class GpuExecutable:
         workspace = pool_of(self._driver).take(size, stream) if size and steps else None
         self._launch(steps, frame + [block.address if block else 0 for block in (workspace, self._prepared)], stream)
 
+    def _is_set(self, address: int, stream: Stream) -> bool:
+        flag = np.zeros(1, np.uint8)
+        self._driver.download(flag, address, stream)
+        return bool(flag[0])
+
     def _launch(self, steps: list[Launch | Rounds], frame: list[int], stream: Stream) -> None:
         for step in steps:
             if isinstance(step, Rounds):
                 for count in range(evaluate(step.times, frame)):
+                    if step.running and not self._is_set(
+                        frame[step.running[0]] + evaluate(step.running[1], frame), stream
+                    ):
+                        break
                     self._launch(step.steps, [*frame, count], stream)
+            elif step.copies and frame[step.copies[0]] == frame[step.copies[1]]:
+                continue
             elif blocks := evaluate(step.blocks, frame):
                 require_launchable(blocks)
                 values = [frame[cell] + evaluate(offset, frame) for cell, offset in step.parameters]

@@ -26,13 +26,15 @@ class Launch(NamedTuple):
     threads: int
     layout: str
     parameters: list[tuple[int, Formula]]
+    copies: tuple[int, int] | None = None  # as in `Kernel`
 
 
 class Rounds(NamedTuple):
-    """Runs `steps` `times` times, counting in a new last cell."""
+    """Runs `steps` `times` times, counting in a new last cell, but only while the byte at `running` is set."""
 
     times: Formula
     steps: list[Launch | Rounds]
+    running: tuple[int, Formula] | None = None
 
 
 class GpuImage(NamedTuple):
@@ -82,15 +84,17 @@ def _launches(steps: tuple[Step, ...], cells: list[object]) -> list[Launch | Rou
     for step in steps:
         if isinstance(step, Repeat):
             times = formulas.spell(affine.extent(step.times), cells)
-            launches.append(Rounds(times, _launches(step.steps, [*cells, step.symbol])))
+            launches.append(
+                Rounds(times, _launches(step.steps, [*cells, step.symbol]), step.running and source(step.running)[1])
+            )
         else:
             threads = threads_of(step)
             letters, parameters = zip(*(source(step.arguments.get(p, p)) for p in threads.parameters), strict=True)
             extent = affine.extent(traverse.replace(affine.index(step.task.extent), step.arguments))
             blocks, size = formulas.spell(extent, cells), affine.greatest(threads.axis.extent)
-            launches.append(Launch(step.name, blocks, size, "".join(letters), list(parameters)))
+            launches.append(Launch(step.name, blocks, size, "".join(letters), list(parameters), step.copies))
     return launches
 
 
 def _parse(steps: list[list[Any]]) -> list[Launch | Rounds]:
-    return [Launch(*step) if isinstance(step[0], str) else Rounds(step[0], _parse(step[1])) for step in steps]
+    return [Launch(*step) if isinstance(step[0], str) else Rounds(step[0], _parse(step[1]), step[2]) for step in steps]

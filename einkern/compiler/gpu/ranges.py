@@ -1,0 +1,44 @@
+"""Ranges on a GPU: each is a loop within one thread, inside whatever else its nest does."""
+
+from einkern.compiler.gpu.accumulators import Accumulators
+from einkern.compiler.gpu.emitter import Emitter
+from einkern.compiler.nests import Nest, with_stops
+from einkern.compiler.passes import local_pass
+from einkern.ir import ranges, traverse
+from einkern.ir.nodes import Axis, Expr, Node, Reduce, Stage
+
+
+@local_pass
+def nest_ranges(node: Node) -> Node | None:
+    """Leaves a reduction only the axes that come before its first range, which threads can share out."""
+    if not (isinstance(node, Stage) and node.combiner and any(axis.is_ragged for axis in node.over)):
+        return None
+    cut = next(n for n, axis in enumerate(node.over) if axis.is_ragged)
+    inner = Reduce(node.over[cut:], node.combiner, node.body, None)
+    return Stage(node.axes, node.over[:cut], node.combiner if cut else None, inner)
+
+
+def has_inner_loops(nest: Nest) -> bool:
+    return any(isinstance(node, Reduce) for node in traverse.subexpressions(*nest.expressions))
+
+
+def run_inner_loops(code: Emitter, root: Expr) -> Expr:
+    """Writes the loops of the reductions within `root`, and gives `root` in terms of their totals."""
+    nodes = traverse.postorder([root], lambda node: () if isinstance(node, Reduce) else node.operands)
+    totals: dict[Expr, Expr] = {}
+    for node in nodes:
+        if isinstance(node, Reduce):
+            term, stops = with_stops(node.body)
+            totals[node] = _total(
+                code, node, ranges.rows_first(node.over, {a: s.axes for a, s in stops.items()}), term, stops
+            )
+    return traverse.replace(root, totals) if totals else root
+
+
+def _total(code: Emitter, node: Reduce, over: tuple[Axis, ...], term: Expr, stops: dict[Axis, Expr]) -> Expr:
+    axis, *inner = over
+    sums = Accumulators(code, node.combiner, node.dtype, (), axis.extent, 1)
+    with code.loop(axis, run_inner_loops(code, stops[axis]) if axis in stops else None):
+        sums.take(_total(code, node, tuple(inner), term, stops) if inner else run_inner_loops(code, term))
+        sums.end_step(axis)
+    return sums.finish()
