@@ -1,12 +1,13 @@
 """The scalar operators: how many arguments each takes, of which kinds, and roughly what it costs.
 
-Arguments share one dtype, but for the condition of `where`. Half types appear only round a `cast`.
+Arguments share one dtype, but for the condition of `where`. Half types appear only round `cast` and `bitcast`.
 
 - `floordiv` and `mod` floor; an integer zero divisor gives 0, and the least integer `// -1` wraps.
 - `minimum` and `maximum` propagate NaN. `round` goes to the nearest even.
 - `shl` and `shr` by a count outside `0 <= count < bits` shift everything out, as in NumPy.
 - Integer `pow` wraps; a negative exponent gives the truncated result (0, or 1 or -1 for those bases).
 - `cast` from float to integer saturates, and NaN gives the least integer; to bool it is `!= 0`.
+- `bitcast` gives the same bits as another type of the same width. One of the two is a float, the other an integer.
 - `keep` is the identity. It pins the rounding of its argument: no product is fused or regrouped through it.
 """
 
@@ -90,10 +91,10 @@ OPERATORS |= {
     "pow": Operator(2, _NUMBER, 150),
     "where": Operator(3, _ANY),
     "cast": Operator(1, _ANY),
+    "bitcast": Operator(1, _NUMBER, 0),
     "keep": Operator(1, _ANY, 0),
     # Only in the loop IR.
     "fma": Operator(3, _FLOAT),
-    "bitcast": Operator(1, _NUMBER, 0),
     "rarely": Operator(3, _ANY, 2),  # `where`, but its first branch is computed only if some lane takes it
     "remainder": Operator(2, _FLOAT, 60),  # C's `fmod`, of arguments that are not negative
     # Only in the loop IR, on float32, where `Target.has_avx512`.

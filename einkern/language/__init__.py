@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from einkern.language import bits as bits  # for `Value.view`
 from einkern.language.binding import index as index, indices as indices, tensor as tensor
 from einkern.language.creation import (
     arange as arange,

@@ -25,7 +25,7 @@ _SPELLINGS = {
     **{name: f"ek.nn.{name}(x, axis)" for name in ("softmax", "log_softmax")},
     **{f"new_{name}": f"ek.{name}(shape, dtype=x.dtype)" for name in ("zeros", "ones")},
     **dict.fromkeys(("to", "type", "type_as"), "x.astype(dtype)"),
-    **dict.fromkeys(("view", "view_as", "reshape_as", "unflatten"), "x.reshape(shape)"),
+    **dict.fromkeys(("view_as", "reshape_as", "unflatten"), "x.reshape(shape)"),
     **dict.fromkeys(("expand", "expand_as", "repeat"), "ek.broadcast_to(x, shape), or a subscript such as x[i % n]"),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), "ek.clip(x, min, max)"),
     **dict.fromkeys(("gather", "index_select", "take"), "a subscript, as in x[i, positions[i]]"),

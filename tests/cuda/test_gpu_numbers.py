@@ -6,7 +6,7 @@ from math import inf, nan
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_checks import assert_close, check, run
+from gpu_checks import assert_close, check, normal, run
 
 import einkern as ek
 
@@ -67,6 +67,18 @@ def test_functions_are_within_four_ulp(dtype):
 @pytest.mark.parametrize("dtype", ["bool", *INTEGERS, *FLOATS])
 def test_casts(dtype):
     check(lambda x: [x.astype(other) for other in ("bool", *INTEGERS, *FLOATS)], edges(dtype), tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, *FLOATS])
+def test_views(dtype):
+    x = np.random.default_rng(0).integers(0, 256, (3, 296), np.uint8).view(dtype)
+    op = ek.op(lambda x: [x.view(other) for other in (*INTEGERS, *FLOATS)])
+    for other, found in zip((*INTEGERS, *FLOATS), run(op, x), strict=True):
+        assert (found.dtype, found.shape, found.tobytes()) == (other, x.view(other).shape, x.tobytes())
+
+
+def test_a_view_of_an_int64_that_fits_an_int():
+    check(lambda x: (ek.arange(-3, 3).view("float64").view("int64"), x.view("int64") >> 40), normal(5, dtype="float64"))
 
 
 def test_indices_as_numbers_do_not_overflow():

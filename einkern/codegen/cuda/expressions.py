@@ -97,6 +97,8 @@ class Speller:
             return args[0]
         if node.op == "cast":
             return _cast(args[0], storage_type(node))
+        if node.op == "bitcast":
+            return _bitcast(_convert(args[0], node.args[0].dtype), node.dtype)
         if node.op == "where":
             chosen, otherwise = _alike(args[1:])
             return Text(f"{args[0].atom} ? {chosen.atom} : {otherwise.atom}", chosen.dtype, False)
@@ -154,6 +156,11 @@ def _cast(value: Text, dtype: DType) -> Text:
     if value.dtype.is_float and not dtype.is_float:
         return _call("saturate", [value, *(_constant(limit, dtype) for limit in dtype.limits)], dtype)
     return _convert(value, dtype)
+
+
+def _bitcast(value: Text, dtype: DType) -> Text:
+    source, result = (_HALVES.get(each) or TYPES[each.name].replace(" ", "") for each in (value.dtype, dtype))
+    return _call(f"__{source}_as_{result}", [value], dtype)
 
 
 def _logic(op: str, args: Sequence[Text]) -> Text:

@@ -32,6 +32,10 @@ double fma(double, double, double);
 #define __syncwarp standin_sync_warp
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float number) { return __builtin_bit_cast(int, number); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double number) { return __builtin_bit_cast(long long, number); }
 
 template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   standin_require(mask == ~0u, "a shuffle of part of a warp");
