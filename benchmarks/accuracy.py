@@ -34,16 +34,37 @@ def erf(x: Array) -> Array:
     return np.where(x == 0, x, total)
 
 
+def erfc(x: Array) -> Array:
+    """Laplace's continued fraction, where `1 - erf` would cancel."""
+    size = np.clip(np.abs(x), 1, 30)
+    fraction = size
+    for n in range(320, 0, -1):
+        fraction = size + n / 2 / fraction
+    high = size.astype(np.float32).astype(x.dtype)  # its square is exact
+    bell = np.exp(-high * high) * np.exp((high - size) * (high + size))
+    tail = bell / fraction / np.sqrt(4 * np.arctan(x.dtype.type(1)))
+    return np.where(np.abs(x) < 1, 1 - erf(np.clip(x, -1, 1)), np.where(x < 0, 2 - tail, tail))
+
+
 REFERENCES: dict[str, Callable[..., Array]] = {
     "exp": np.exp,
+    "exp2": np.exp2,
     "expm1": np.expm1,
     "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
     "log1p": np.log1p,
     "sin": np.sin,
     "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": erf,
+    "erfc": erfc,
     "pow": np.power,
 }
 
@@ -77,13 +98,18 @@ def arguments(name: str, dtype: Any, points: int) -> Iterator[tuple[Array, ...]]
     info, size = np.finfo(dtype), min(CHUNK, 1 << points)
     unsigned, gap = np.dtype(f"uint{info.bits}").type, 1 << info.bits - points
     special = edges(dtype)
-    yield tuple(grid.ravel() for grid in np.meshgrid(special, special)) if name == "pow" else (special,)
+    yield tuple(grid.ravel() for grid in np.meshgrid(special, special)) if name in ("pow", "atan2") else (special,)
     for start in range(0, 1 << points, size):
         steps = np.arange(start, start + size, dtype=unsigned)
         spread = (steps * unsigned(gap) + rng.integers(0, gap, size, unsigned)).view(dtype)
         central = (rng.uniform(-1, 1, size) * 2.0 ** rng.integers(-2, 11, size)).astype(dtype)
-        if name in ("sin", "cos"):
+        if name in ("sin", "cos", "tan"):
             central[::2] = rng.integers(0, 1 << rng.integers(1, 22, size // 2)) * (np.pi / 2)
+        if name in ("asin", "acos"):
+            central = np.sin(central)
+        if name == "atan2":
+            yield from [(spread, rng.permutation(spread)), (spread, spread * central), (central, central[::-1])]
+            continue
         if name != "pow":
             yield from [(spread,), (central,)]
             continue
@@ -103,7 +129,7 @@ def worst(name: str, function: Callable[..., Array], dtype: Any, points: int) ->
 
 
 def op_for(name: str) -> Callable[..., Array]:
-    return ek.op(lambda x, y: x**y) if name == "pow" else ek.op(lambda x: getattr(ek, name)(x))
+    return ek.op(lambda x, y: x**y) if name == "pow" else ek.op(lambda *args: getattr(ek, name)(*args))
 
 
 def main() -> None:

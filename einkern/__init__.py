@@ -25,7 +25,14 @@ from einkern.jit.sources import cache_info as cache_info
 from einkern.language import *  # noqa: F403
 from einkern.language import habits as _habits
 from einkern.runtime.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
-from einkern.transforms import grad as grad, value_and_grad as value_and_grad, vjp as vjp, vmap as vmap
+from einkern.transforms import (
+    grad as grad,
+    hessian as hessian,
+    jacobian as jacobian,
+    value_and_grad as value_and_grad,
+    vjp as vjp,
+    vmap as vmap,
+)
 
 __version__ = "0.2.0"
 

@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad`, `vjp` and `vmap`. Inside an op they fuse with it; outside, they make ops of their own."""
+"""`grad` and its kin, `vjp` and `vmap`. Inside an op they fuse with it; outside, they make ops of their own."""
 
 import copy
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 from einkern.errors import TraceError
 from einkern.ir.dtypes import DType
 from einkern.jit.op import Op
-from einkern.language import gradients, tree
+from einkern.language import gradients, jacobians, tree
 from einkern.language.sites import error
 from einkern.language.tracing import active
 
@@ -35,6 +35,28 @@ def value_and_grad(function: _Function, argnums: int | tuple[int, ...] = 0, has_
         return gradients.value_and_grad(function, args, kwargs, argnums, has_aux)
 
     return _derive("value_and_grad", function, derived, argnums, has_aux)
+
+
+def jacobian(function: _Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> _Function:
+    """The derivative of each element of the result by each element of the arguments at `argnums`.
+
+    It is nested as the result is, and within that as those arguments are. Each block has the result's axes first.
+    With `has_aux`, `function` returns `(result, aux)` and this returns `(jacobian, aux)`.
+    """
+
+    def derived(*args: Any, **kwargs: Any) -> Any:
+        return jacobians.jacobian(function, args, kwargs, argnums, has_aux)
+
+    return _derive("jacobian", function, derived, argnums, has_aux)
+
+
+def hessian(function: _Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> _Function:
+    """The `jacobian` of the `jacobian`."""
+
+    def derived(*args: Any, **kwargs: Any) -> Any:
+        return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)(*args, **kwargs)
+
+    return _derive("hessian", function, derived, argnums, has_aux)
 
 
 def vmap(function: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:

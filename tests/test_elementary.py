@@ -49,11 +49,25 @@ def test_exact_values(dtype):
         "tanh": {np.inf: 1, 1e30: 1, -30: -1},
         "sigmoid": {0: 0.5, np.inf: 1, -np.inf: 0},
         "erf": {np.inf: 1, -7: -1},
+        "erfc": {0: 1, np.inf: 0, 30: 0, -np.inf: 2},
+        "asin": {1: dtype(np.pi / 2)},
+        "acos": {1: 0, 0: dtype(np.pi / 2), -1: dtype(np.pi)},
+        "atan": {1: dtype(np.pi / 4), -np.inf: dtype(-np.pi / 2)},
     }
     arguments = {name: np.array(list(points), dtype) for name, points in exact.items()}
     results = ek.op(lambda xs: {name: getattr(ek, name)(x) for name, x in xs.items()})(arguments)
     for name, points in exact.items():
         assert results[name].tolist() == list(points.values()), name
+
+
+@each_float
+def test_whole_powers_are_exact(dtype):
+    info = np.finfo(dtype)
+    twos = np.arange(info.minexp - info.nmant, info.maxexp)
+    tens = np.arange(1 + int(np.log10(info.smallest_normal)), 1 + int(np.log10(info.max)))
+    powers, decades = np.ldexp(dtype(1), twos), np.array([float(f"1e{n}") for n in tens], dtype)
+    results = ek.op(lambda n, x, y: (ek.exp2(n), ek.log2(x), ek.log10(y)))(twos.astype(dtype), powers, decades)
+    assert [result.tolist() for result in results] == [powers.tolist(), twos.tolist(), tens.tolist()]
 
 
 @each_float

@@ -80,9 +80,6 @@ def fits() -> list[Fit]:
     def atanh(z: mpf) -> mpf:
         return 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z)
 
-    def sinc(z: mpf) -> mpf:
-        return mp.sinc(mp.sqrt(z))
-
     def cos(z: mpf) -> mpf:
         return mp.cos(mp.sqrt(z))
 
@@ -90,6 +87,24 @@ def fits() -> list[Fit]:
         formula = "erf(x) = -expm1(-x - x P(x))"
         odds, rest = (lambda x: mp.erf(x) / mp.erfc(x)), (lambda x: -mp.log(mp.erfc(x)) - x)
         return Fit("ERF", formula, odds, rest, lambda x: x, 0, mpf(reach), {dtype: terms})
+
+    def odd(name: str, function: Function, reach: mpf, **terms: int) -> Fit:
+        def whole(z: mpf) -> mpf:
+            return function(mp.sqrt(z)) / mp.sqrt(z)
+
+        formula = f"{name}(r) = r + r^3 P(r^2)"
+        return Fit(name.upper(), formula, whole, lambda z: whole(z) - 1, lambda z: z, 0, reach, terms)
+
+    def erfc(dtype: str, reach: float, terms: int) -> Fit:
+        shift = mpf(3) / 8
+
+        def whole(v: mpf) -> mpf:
+            x = 3 * (v + shift) / (1 - v - shift)
+            return mp.erfc(x) * mp.exp(x * x) * (x + 0.5)
+
+        formula = "erfc(x) = exp(-x^2) (1/2 + u P(u - 3/8)) / (x + 1/2), u = x / (x + 3)"
+        high = mpf(reach) / (reach + 3) - shift
+        return Fit("ERFC", formula, whole, lambda v: whole(v) - 0.5, lambda v: v + shift, -shift, high, {dtype: terms})
 
     # fmt: off
     return [
@@ -103,12 +118,16 @@ def fits() -> list[Fit]:
             0, ratio, {"float64": 7}),
         Fit("ATANH_TAIL", "2 atanh(s) = 2 s + 2/3 s^3 + s^5 P(s^2)", atanh, lambda z: atanh(z) - 2 - 2 * z / 3,
             lambda z: z * z, 0, ratio, {"float64": 8}),
-        Fit("SIN", "sin(r) = r + r^3 P(r^2)", sinc, lambda z: sinc(z) - 1, lambda z: z,
-            0, eighth_turn, {"float32": 3, "float64": 6}),
+        odd("sin", mp.sin, eighth_turn, float32=3, float64=6),
         Fit("COS", "cos(r) = 1 + r^2 P(r^2)", cos, lambda z: cos(z) - 1, lambda z: z,
             0, eighth_turn, {"float32": 4, "float64": 7}),
+        odd("tan", mp.tan, eighth_turn, float32=7, float64=15),
+        odd("asin", mp.asin, mpf(0.25), float32=5, float64=12),
+        odd("atan", mp.atan, mpf(1), float32=9, float64=20),
         erf("float32", 4, 8),
         erf("float64", 6, 23),
+        erfc("float32", 10.1, 9),
+        erfc("float64", 27.3, 22),
     ]
     # fmt: on
 
@@ -136,7 +155,8 @@ def main() -> None:
         for dtype in fit.terms:
             coefficients, error = solve(fit, dtype)
             span = f"[{float(fit.low):.4g}, {float(fit.high):.4g}]"
-            lines.append(f"\n# {fit.formula}, with P on {span}: relative error 2^{float(mp.log(error, 2)):.1f}")
+            heading = f"{fit.formula}, with P on {span}: relative error 2^{float(mp.log(error, 2)):.1f}"
+            lines += ["", *[f"# {line}" for line in textwrap.wrap(heading, 118)]]
             listed = textwrap.wrap(", ".join(map(str, coefficients)) + ",", 116)
             lines += [f"{fit.name}_{dtype.upper()} = (", *[f"    {line}" for line in listed], ")"]
     lines += ["\n# erf(piece / 8 + t) = P(t), with P on [-1/16, 1/16]", "ERF_PIECES_FLOAT32 = ("]

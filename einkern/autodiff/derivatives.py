@@ -55,10 +55,14 @@ def pull_back(node: Apply, position: int, term: Term) -> Term | None:
             return term if position == 0 else term.times(build.apply("floordiv", other, x)).negated()
         case "exp", _:
             return term.times(node)
+        case "exp2", _:
+            return term.times(number(math.log(2))).times(node)
         case "expm1", _:
             return term.times(build.apply("exp", x))
         case "log", _:
             return term.over(x)
+        case "log2" | "log10", _:
+            return term.times(number(1 / math.log(2 if node.op == "log2" else 10))).over(x)
         case "log1p", _:
             return term.over(add(x, 1))
         case "sqrt", _:
@@ -67,12 +71,29 @@ def pull_back(node: Apply, position: int, term: Term) -> Term | None:
             return term.times(build.apply("cos", x))
         case "cos", _:
             return term.times(build.apply("sin", x)).negated()
+        case "tan", _:
+            return term.times(add(1, mul(node, node)))
+        case "asin" | "acos", _:
+            rising = term.over(build.apply("sqrt", mul(sub(1, x), add(1, x))))
+            return rising if node.op == "asin" else rising.negated()
+        case "atan2", 0 if other is number(1):
+            return term.over(add(1, mul(x, x)))
+        case "atan2", _:  # a power of two keeps the squares in range, and the slope at the origin is 0
+            size = build.apply("maximum", build.apply("abs", x), build.apply("abs", other))
+            limit = 2.0 ** (50 if node.dtype is FLOAT32 else 500)
+            far = 2.0 ** (100 if node.dtype is FLOAT32 else 600)
+            scale = where(less(limit, size), 1 / far, where(less(size, 1 / limit), far, 1))
+            own, across = mul(x, scale), mul(other, scale)
+            squares = where(equal(size, 0), 1, add(mul(own, own), mul(across, across)))
+            rising = term.times(mul(build.apply("div", across, squares), scale))
+            return rising if position == 0 else rising.negated()
         case "tanh", _:
             return term.times(sub(1, mul(node, node)))
         case "sigmoid", _:
             return term.times(mul(node, sub(1, node)))
-        case "erf", _:
-            return term.times(number(2 / math.sqrt(math.pi))).times(build.apply("exp", build.apply("neg", mul(x, x))))
+        case "erf" | "erfc", _:
+            peak = (2 if node.op == "erf" else -2) / math.sqrt(math.pi)
+            return term.times(number(peak)).times(build.apply("exp", build.apply("neg", mul(x, x))))
         case "pow", 0 if isinstance(other, Const):
             if other.value in (0, 1, 2):
                 return (None, term, term.times(other).times(x))[int(other.value)]

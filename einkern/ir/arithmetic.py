@@ -65,9 +65,12 @@ def _sigmoid(value: Data) -> Data:
 
 
 _ROUNDED_FROM_FLOAT64: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan2")},
     "sigmoid": _sigmoid,
     "erf": np.frompyfunc(math.erf, 1, 1),
+    "erfc": np.frompyfunc(math.erfc, 1, 1),
     "pow": _power,
     "fma": lambda a, b, c: a * b + c,
 }

@@ -16,14 +16,20 @@ from einkern.language.creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
-from einkern.language.cumulative import cumsum as cumsum
+from einkern.language.cumulative import cumprod as cumprod, cumsum as cumsum
 from einkern.language.elementwise import (
     abs as abs,
+    acos as acos,
+    asin as asin,
+    atan as atan,
+    atan2 as atan2,
     ceil as ceil,
     clip as clip,
     cos as cos,
     erf as erf,
+    erfc as erfc,
     exp as exp,
+    exp2 as exp2,
     expm1 as expm1,
     floor as floor,
     isfinite as isfinite,
@@ -31,6 +37,9 @@ from einkern.language.elementwise import (
     isnan as isnan,
     log as log,
     log1p as log1p,
+    log2 as log2,
+    log10 as log10,
+    logaddexp as logaddexp,
     maximum as maximum,
     minimum as minimum,
     round as round,
@@ -40,10 +49,12 @@ from einkern.language.elementwise import (
     sin as sin,
     sqrt as sqrt,
     square as square,
+    tan as tan,
     tanh as tanh,
     where as where,
 )
 from einkern.language.gradients import stop_gradient as stop_gradient
+from einkern.language.grids import eye as eye, linspace as linspace, tril as tril, triu as triu
 from einkern.language.loops import scan as scan
 from einkern.language.products import einsum as einsum, matmul as matmul
 from einkern.language.reductions import (
@@ -68,6 +79,8 @@ from einkern.language.shaping import (
     flip as flip,
     moveaxis as moveaxis,
     reshape as reshape,
+    roll as roll,
+    split as split,
     squeeze as squeeze,
     stack as stack,
     swapaxes as swapaxes,

@@ -30,6 +30,25 @@ def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
     return shaping.moveaxis(totals, 0, axis)
 
 
+def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
+    """Running products along `axis`, or along the flattened value. Bools and integers are multiplied as int64."""
+    if dtype is not None:
+        return astype(cumprod(astype(x, dtype), axis), dtype)
+    value = widened(x)
+    if axis is None:
+        value, axis = value.flatten(), 0
+    factors = shaping.moveaxis(value, axis, 0)
+    if value.element.is_float:
+        factors = converted(factors, FLOAT64)  # so that the error does not grow with the length
+
+    # No blocks: one could overflow where the running product does not, and a zero before it would then make NaN.
+    def step(product: Value, factor: Value) -> tuple[Value, Value]:
+        return product * factor, converted(product * factor, value.element, value.origin)
+
+    one = factors.like(build.const(1, factors.expr.dtype), factors.extents[1:])
+    return shaping.moveaxis(scan(step, one, factors)[1], 0, axis)
+
+
 def _running_totals(terms: Value, rounded: Callable[[Value], Value] = lambda total: total) -> Value:
     length = terms.extents[0]
     if not isinstance(length, int) or length <= _SERIAL or formulas.typical(extents.count(terms.extents[1:])) >= _WIDE:

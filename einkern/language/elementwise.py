@@ -18,6 +18,7 @@ from einkern.language.value import Origin, Value
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _ON_BOOLS = {"add": "or", "mul": "and"}
+_OF_FLOATS = ("div", "atan2")  # integers are converted first
 _NOT_MODULAR = ("floordiv", "mod", "pow", "shl", "shr")  # wrapping an operand first would change the result
 _SPELLINGS = {"sub": "-", "neg": "-", "floordiv": "//", "mod": "%", "pow": "**", "not": "~"}
 _SPELLINGS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
@@ -38,8 +39,8 @@ def combined(expr: Expr, operands: Sequence[Value], element: DType, origin: Orig
 def binary(op: str, first: Any, second: Any) -> Value:
     if op in _MIRRORED:
         return binary(_MIRRORED[op], second, first)
-    operands = _lift_pair(first, second, op == "div")
-    element, origin = common_type(operands, floating=op == "div")
+    operands = _lift_pair(first, second, op in _OF_FLOATS)
+    element, origin = common_type(operands, floating=op in _OF_FLOATS)
     if op == "pow" and origin is Origin.NUMBERS and not element.is_float and operands[1].expr.bounds[1] < 0:
         element = FLOAT64  # as in Python
     if op in COMPARISONS:
@@ -142,6 +143,26 @@ def square(x: Any) -> Value:
     return value * value
 
 
+def atan(x: Any) -> Value:
+    """The inverse of `tan`, between -pi/2 and pi/2."""
+    return atan2(x, 1.0)
+
+
+def atan2(y: Any, x: Any) -> Value:
+    """The angle of the point `(x, y)`, between -pi and pi. Its gradient is 0 at the origin."""
+    return binary("atan2", y, x)
+
+
+def logaddexp(x: Any, y: Any) -> Value:
+    """`log(exp(x) + exp(y))`, without overflow. Its gradient is 0 where both are the same infinity."""
+    operands = _lift_pair(x, y, as_floats=True)
+    first, second = (converted(operand, *common_type(operands, floating=True)) for operand in operands)
+    # Unlike `maximum` and `abs`, a choice keeps derivatives of every order right at a tie.
+    larger, smaller = where(first > second, first, second), where(first > second, second, first)
+    total = larger + log1p(exp(smaller - larger))
+    return where(isinf(larger) & (larger == smaller), where(larger > 0, math.inf, -math.inf), total)
+
+
 def _function(op: str, doc: str) -> Callable[[Any], Value]:
     rounds = op in ("floor", "ceil", "round")
 
@@ -158,15 +179,22 @@ floor = _function("floor", "Rounds down, keeping the type.")
 ceil = _function("ceil", "Rounds up, keeping the type.")
 round = _function("round", "Rounds to the nearest integer, ties to even, keeping the type.")
 exp = _function("exp", "The exponential.")
+exp2 = _function("exp2", "`2 ** x`, exact at whole numbers.")
 expm1 = _function("expm1", "`exp(x) - 1`, accurate near 0.")
 log = _function("log", "The natural logarithm.")
+log2 = _function("log2", "The logarithm to base 2, exact at powers of two.")
+log10 = _function("log10", "The logarithm to base 10.")
 log1p = _function("log1p", "`log(1 + x)`, accurate near 0.")
 sqrt = _function("sqrt", "The square root.")
 sin = _function("sin", "The sine of an angle in radians.")
 cos = _function("cos", "The cosine of an angle in radians.")
+tan = _function("tan", "The tangent of an angle in radians.")
+asin = _function("asin", "The inverse of `sin`, between -pi/2 and pi/2.")
+acos = _function("acos", "The inverse of `cos`, between 0 and pi.")
 tanh = _function("tanh", "The hyperbolic tangent.")
 sigmoid = _function("sigmoid", "`1 / (1 + exp(-x))`.")
 erf = _function("erf", "The error function.")
+erfc = _function("erfc", "`1 - erf(x)`, accurate for a large `x`.")
 
 
 def _lift_pair(first: Any, second: Any, as_floats: bool = False) -> list[Value]:

@@ -29,7 +29,12 @@ _SPELLINGS = {
     **dict.fromkeys(("expand", "expand_as", "repeat"), "ek.broadcast_to(x, shape), or a subscript such as x[i % n]"),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), "ek.clip(x, min, max)"),
     **dict.fromkeys(("gather", "index_select", "take"), "a subscript, as in x[i, positions[i]]"),
-    **dict.fromkeys(("chunk", "split", "narrow", "unbind"), "slices, as in x[:, :n]"),
+    **dict.fromkeys(("narrow", "unbind"), "slices, as in x[:, :n]"),
+    **dict.fromkeys(("chunk", "split"), "ek.split(x, count, axis), or give it a list of the places at which to cut"),
+    **{f"arc{name}": f"ek.a{name}(x)" for name in ("sin", "cos", "tan")},
+    **dict.fromkeys(("atan2", "arctan2"), "ek.atan2(y, x)"),
+    "logaddexp": "ek.logaddexp(x, y)",
+    "roll": "ek.roll(x, shift, axis)",
     **dict.fromkeys(("contiguous", "clone", "cpu", "cuda"), "x itself: a value has no memory until the op runs"),
     **dict.fromkeys(("cat", "concat"), "ek.concatenate(values, axis)"),
     **dict.fromkeys(("values", "amax", "amin"), "x.max(axis) or x.min(axis), which give the values alone"),
@@ -55,6 +60,9 @@ _KEYWORDS = {
     **dict.fromkeys(("start_dim", "end_dim"), "write x.reshape(shape)"),
     **dict.fromkeys(("unbiased", "correction"), "write ddof=1, or leave it out for the biased estimate"),
     **dict.fromkeys(("device", "requires_grad"), "leave it out"),
+    "diagonal": "write k=",
+    "shifts": "write shift=",
+    "steps": "write num=",
     "keepdim": "write keepdims=",
 }
 

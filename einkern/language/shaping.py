@@ -1,15 +1,17 @@
 """Functions that move elements about, as NumPy's do. All leave free indices alone."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build
+from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Expr, Extent
-from einkern.language import extents
+from einkern.language import extents, limits
 from einkern.language.binding import element_at, positional
 from einkern.language.operands import lift, spread_over
-from einkern.language.promotion import common_type, converted
+from einkern.language.promotion import common_type, convert, converted
 from einkern.language.sites import error
 from einkern.language.value import Value
 
@@ -91,6 +93,36 @@ def flip(x: Any, axis: Any = None) -> Value:
     return value[tuple(slice(None, None, -1 if position in flipped else 1) for position in range(value.ndim))]
 
 
+def roll(x: Any, shift: Any, axis: Any = None) -> Value:
+    """Moves elements `shift` places on along `axis`, or in row-major order, and those that leave come in again."""
+    value = lift(x)
+    shifts = [lift(item) for item in extents.several(shift)]
+    shifts = [each for item in shifts for each in (item if item.ndim == 1 else [item])]
+    if axis is None:
+        return reshape(roll(value.flatten(), shifts, 0), value.shape)
+    moved = [extents.position(number, value.ndim) for number in extents.several(axis)]
+    if len(shifts) != len(moved) and 1 not in (len(shifts), len(moved)):
+        raise error(ShapeError, f"roll cannot pair {len(shifts)} shifts with {len(moved)} axes")
+    for n in range(len(moved) if len(shifts) == 1 else len(shifts)):
+        value = _rolled(value, shifts[n % len(shifts)], moved[n % len(moved)])
+    return +value
+
+
+def _rolled(value: Value, shift: Value, axis: int) -> Value:
+    """Two shifted reads, which stay contiguous where one that wraps would be a gather."""
+    if shift.element.kind != "int" or shift.ndim:
+        raise error(TraceError, f"roll shifts by integers, not by {shift}")
+    size, axes = value.extents[axis], positional(value.extents)
+    distance = build.apply("mod", convert(shift, INT64), affine.index(build.larger(size, 1)))
+    source = affine.subtract(axes[axis], distance)
+    wrapped, direct = (
+        element_at(value, (*axes[:axis], place, *axes[axis + 1 :]), guarded=True)
+        for place in (affine.add(source, size), source)
+    )
+    expr = build.where(build.apply("lt", source, affine.index(0)), wrapped, direct)
+    return value.like(expr, free=value.free | shift.free)
+
+
 def broadcast_to(x: Any, shape: Any) -> Value:
     value, sizes = lift(x), extents.shape(shape)
     if not extents.all_agree(extents.broadcast([value.extents, sizes]), sizes):
@@ -143,6 +175,27 @@ def stack(arrays: Any, axis: int = 0) -> Value:
         return build.where(earlier, choose(first, middle), choose(middle + 1, last))
 
     return values[0].like(choose(0, len(values) - 1), shape, values[0].free.union(*(value.free for value in values)))
+
+
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    """So many equal pieces along `axis`, or given a sequence, the pieces between those positions."""
+    value = lift(x)
+    cut = extents.position(axis, value.ndim)
+    if isinstance(indices_or_sections, list | tuple | range) or getattr(indices_or_sections, "shape", None):
+        ends = pairwise([None, *extents.several(indices_or_sections), None])
+        return [value[(*[slice(None)] * cut, slice(start, stop))] for start, stop in ends]
+    count, size = extents.constant(indices_or_sections, "the number of pieces"), value.extents[cut]
+    limits.require_nodes(count)
+    length = affine.extent(affine.floordiv(affine.index(size), max(count, 1)))
+    if count < 1 or not extents.agree(size, affine.product(length, count)):
+        raise error(ShapeError, f"cannot split axis {axis} of {value} into {count} equal pieces")
+    shape = (*value.extents[:cut], length, *value.extents[cut + 1 :])
+    axes = positional(shape)
+    places = (affine.add(axes[cut], affine.multiply(length, piece)) for piece in range(count))
+    return [
+        value.like(element_at(value, (*axes[:cut], place, *axes[cut + 1 :]), guarded=0 in shape), shape)
+        for place in places
+    ]
 
 
 def _operands(arrays: Any, function: str) -> list[Value]:

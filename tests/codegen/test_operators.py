@@ -166,6 +166,7 @@ def test_only_fma_fuses(target):
 @pytest.mark.parametrize("lanes", [1, 3, 4])
 def test_nothing_calls_a_library(target, lanes):
     inexact = ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf"]
+    inexact += ["exp2", "log2", "log10", "tan", "asin", "acos", "atan2", "erfc"]
 
     def everything(*xs):
         casts = [cast(x, dtype) for x in xs for dtype in DTYPES.values()]

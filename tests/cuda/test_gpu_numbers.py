@@ -18,6 +18,7 @@ COMPARISONS = [operator.lt, operator.le, operator.eq, operator.ne, ek.minimum, e
 ARITHMETIC = [operator.add, operator.sub, operator.mul, lambda a, _: -a, lambda a, _: abs(a)]
 BITS = [operator.and_, operator.or_, operator.xor, lambda a, _: ~a]
 FUNCTIONS = [ek.exp, ek.expm1, ek.log, ek.log1p, ek.sqrt, ek.rsqrt, ek.sin, ek.cos, ek.tanh, ek.sigmoid, ek.erf]
+FUNCTIONS += [ek.exp2, ek.log2, ek.log10, ek.tan, ek.asin, ek.acos, ek.atan, ek.erfc, lambda x: ek.atan2(x[:, None], x)]
 
 
 def edges(dtype):
@@ -79,6 +80,14 @@ def test_views(dtype):
 
 def test_a_view_of_an_int64_that_fits_an_int():
     check(lambda x: (ek.arange(-3, 3).view("float64").view("int64"), x.view("int64") >> 40), normal(5, dtype="float64"))
+
+
+def test_rolls_triangles_products_and_jacobians():
+    def several(x, k):
+        moved = [ek.roll(x, (k, 2), (0, 1)), ek.tril(x, k), *ek.split(x, 2), ek.linspace(x, 1, 3), ek.eye(3, k=k)]
+        return moved, ek.hessian(lambda row: ek.logaddexp(row.cumprod(), row))(x[0]), ek.nn.one_hot(k, 3)
+
+    check(several, normal(4, 5), np.array(1))
 
 
 def test_indices_as_numbers_do_not_overflow():

@@ -6,7 +6,7 @@ rounding exactly where they say, so no later pass may fuse or regroup their arit
 
 from collections.abc import Callable
 
-from einkern.compiler.elementary import division, exponential, logarithm, power, trigonometric
+from einkern.compiler.elementary import arcs, division, exponential, logarithm, power, trigonometric
 from einkern.compiler.elementary.terms import Term
 from einkern.ir.dtypes import DType
 from einkern.ir.nodes import Const, Expr
@@ -14,14 +14,22 @@ from einkern.ir.target import Target
 
 _OF_FLOATS: dict[str, Callable[..., Term]] = {
     "exp": exponential.exp,
+    "exp2": exponential.exp2,
     "expm1": exponential.expm1,
     "sigmoid": exponential.sigmoid,
     "tanh": exponential.tanh,
     "erf": exponential.erf,
+    "erfc": exponential.erfc,
     "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
     "log1p": logarithm.log1p,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": arcs.asin,
+    "acos": arcs.acos,
+    "atan2": arcs.atan2,
     "pow": power.float_power,
     "floordiv": division.floordiv,
     "mod": division.mod,

@@ -4,7 +4,17 @@ import math
 from fractions import Fraction
 
 from einkern.compiler.elementary import coefficients as fitted
-from einkern.compiler.elementary.terms import Term, apply, fma, pieces, polynomial, where, with_sign_of
+from einkern.compiler.elementary.terms import (
+    Term,
+    apply,
+    exact_product,
+    exact_sum,
+    fma,
+    pieces,
+    polynomial,
+    where,
+    with_sign_of,
+)
 
 LOG_2 = sum((Fraction(2, odd * 3**odd) for odd in range(1, 80, 2)), Fraction())  # 2 atanh(1/3), to 125 bits
 
@@ -19,10 +29,15 @@ def exp(x: Term, tail: Term | None = None) -> Term:
     holder, r = _reduce(x.at_least(-offset * math.log(2)).at_most(x.by_type(89, 710)), offset)
     if tail is not None:
         r += tail
-    first = holder >> 1 << x.fraction_bits
-    second = (holder << x.fraction_bits) - first
-    near_one = polynomial(r, (1, *x.by_type(fitted.EXP_FLOAT32, fitted.EXP_FLOAT64)))
-    return near_one * first.bitcast(x.dtype) * second.bitcast(x.dtype)
+    return _scaled(_exp_near_zero(r), holder)
+
+
+def exp2(x: Term) -> Term:
+    offset = 2 * x.exponent_bias
+    x = x.at_least(-offset).at_most(x.exponent_bias + 1)
+    holder = x + (x.rounder + offset)
+    r = (x - (holder - (x.rounder + offset))) * math.log(2)
+    return _scaled(_exp_near_zero(r), holder.bits)
 
 
 def expm1(x: Term) -> Term:
@@ -53,6 +68,25 @@ def erf(x: Term) -> Term:
     return with_sign_of(fma(-scale, fraction, 1 - scale), x)
 
 
+def erfc(x: Term) -> Term:
+    """exp(-x^2) times a slow quotient. The square and the quotient each carry their rounding error to the end."""
+    size = abs(x).at_most(x.by_type(10.1, 27.3))
+    square, square_tail = exact_product(size, size)
+    holder, r = _reduce(-square, 2 * x.exponent_bias)
+
+    u = size / (size + 3)
+    excess = u * polynomial(u - 0.375, x.by_type(fitted.ERFC_FLOAT32, fitted.ERFC_FLOAT64))
+    divisor, divisor_tail = exact_sum(size.at_least(0.5), size.at_most(0.5))
+    inverse = 1 / divisor
+    quotient = (excess + 0.5) * inverse
+    product, product_tail = exact_product(quotient, divisor)
+    quotient_tail = (((0.5 - product) + excess) - fma(quotient, divisor_tail, product_tail)) * inverse
+
+    grown = _expm1_near_zero(r - square_tail)
+    upper = _scaled(quotient + fma(quotient, grown, fma(quotient_tail, grown, quotient_tail)), holder)
+    return where(x < 0, 2 - upper, upper)
+
+
 def _reduce(x: Term, offset: int, precise: bool = True) -> tuple[Term, Term]:
     """An integer whose low bits are `n + offset`, and r. If not `precise`, r is off by about n rounding errors."""
     holder = fma(x, 1 / math.log(2), x.rounder + offset)
@@ -61,6 +95,17 @@ def _reduce(x: Term, offset: int, precise: bool = True) -> tuple[Term, Term]:
     for piece in pieces(LOG_2, *x.by_type((16, 24), (41, 53))) if precise else [math.log(2)]:
         x = fma(n, -piece, x)
     return holder.bits, x
+
+
+def _scaled(x: Term, holder: Term) -> Term:
+    """x 2^n, where the low bits of `holder` are n plus twice the exponent's bias."""
+    first = holder >> 1 << x.fraction_bits
+    second = (holder << x.fraction_bits) - first
+    return x * first.bitcast(x.dtype) * second.bitcast(x.dtype)
+
+
+def _exp_near_zero(r: Term) -> Term:
+    return polynomial(r, (1, *r.by_type(fitted.EXP_FLOAT32, fitted.EXP_FLOAT64)))
 
 
 def _expm1_near_zero(r: Term) -> Term:

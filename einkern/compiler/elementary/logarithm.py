@@ -8,6 +8,8 @@ from einkern.compiler.elementary.exponential import LOG_2
 from einkern.compiler.elementary.terms import Term, apply, exact_product, exact_sum, fma, pieces, polynomial, where
 from einkern.ir.dtypes import FLOAT32, INT32
 
+_LOG_10 = 3 * LOG_2 + sum(Fraction(2, odd * 9**odd) for odd in range(1, 40, 2))  # log(5/4) = 2 atanh(1/9)
+
 
 def log(x: Term) -> Term:
     if x.has_avx512:
@@ -15,13 +17,19 @@ def log(x: Term) -> Term:
         k, f = apply("exponent", x) - apply("exponent", mantissa), mantissa - 1
         return fma(k, math.log(2), fma(f * f, polynomial(f, fitted.LOG_OF_MANTISSA_FLOAT32), f))
     k, f = _split(x)
-    if x.dtype is FLOAT32:
-        near_zero = fma(f * f, polynomial(f, fitted.LOG_FLOAT32), f)
-    else:  # log(1 + f) = 2 atanh(s), and 2 s = f - s f
-        s = f / (f + 2)
-        square = s * s
-        near_zero = fma(s, fma(square, polynomial(square, fitted.ATANH_FLOAT64), -f), f)
-    return _with_edges(x, fma(k, math.log(2), near_zero))
+    return _with_edges(x, fma(k, math.log(2), _log1p_near_zero(f)))
+
+
+def log2(x: Term) -> Term:
+    k, f = _split(x)
+    return _with_edges(x, fma(_log1p_near_zero(f), float(1 / LOG_2), k))
+
+
+def log10(x: Term) -> Term:
+    """The product of k with the first piece is exact, so a power of ten rounds to its exponent."""
+    k, f = _split(x)
+    high, low = pieces(LOG_2 / _LOG_10, *x.by_type((16, 24), (41, 53)))
+    return _with_edges(x, fma(k, high, fma(_log1p_near_zero(f), float(1 / _LOG_10), k * low)))
 
 
 def log1p(x: Term) -> Term:
@@ -64,6 +72,14 @@ def _split(x: Term) -> tuple[Term, Term]:
     mantissa = ((above & (1 << width) - 1) + least).bitcast(x.dtype)
     k = (above >> width).cast(INT32).cast(x.dtype)
     return k - where(is_subnormal, x.like(width), 0), mantissa - 1
+
+
+def _log1p_near_zero(f: Term) -> Term:
+    if f.dtype is FLOAT32:
+        return fma(f * f, polynomial(f, fitted.LOG_FLOAT32), f)
+    s = f / (f + 2)  # log(1 + f) = 2 atanh(s), and 2 s = f - s f
+    square = s * s
+    return fma(s, fma(square, polynomial(square, fitted.ATANH_FLOAT64), -f), f)
 
 
 def _with_edges(x: Term, ordinary: Term) -> Term:

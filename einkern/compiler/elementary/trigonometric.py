@@ -1,33 +1,49 @@
-"""sin and cos. Each reduces its argument to a number of quarter turns and a remainder of at most an eighth."""
+"""sin, cos and tan. Each reduces its argument to a number of quarter turns and a remainder of at most an eighth."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 
 from einkern.compiler.elementary import coefficients as fitted
 from einkern.compiler.elementary.terms import Term, apply, exact_product, exact_sum, fma, pieces, polynomial, where
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 
-_HALF_PI = Fraction(16 ** len(fitted.TWO_OVER_PI), int(fitted.TWO_OVER_PI, 16))
+HALF_PI = Fraction(16 ** len(fitted.TWO_OVER_PI), int(fitted.TWO_OVER_PI, 16))
 _DIGIT = 24  # bits; a float64 holds the sum of several products of two digits exactly
 _DIGITS_OF_TWO_OVER_PI = [int(fitted.TWO_OVER_PI[at : at + 6], 16) for at in range(0, len(fitted.TWO_OVER_PI), 6)]
 
 
 def sin(x: Term) -> Term:
-    return (_sine(abs(x), ahead=0).bits ^ x.sign_bit).bitcast(x.dtype)
+    return _odd(x, _periodic(abs(x), partial(_sine, ahead=0)))
 
 
 def cos(x: Term) -> Term:
-    return _sine(abs(x), ahead=1)
+    return _periodic(abs(x), partial(_sine, ahead=1))
 
 
-def _sine(size: Term, ahead: int) -> Term:
-    """sin(size + ahead * pi / 2)."""
+def tan(x: Term) -> Term:
+    return _odd(x, _periodic(abs(x), _tangent))
+
+
+def _odd(x: Term, of_size: Term) -> Term:
+    return (of_size.bits ^ x.sign_bit).bitcast(x.dtype)
+
+
+def _periodic(size: Term, function: Callable[[Term, Term], Term]) -> Term:
+    """`function` of the quarter turns in `size`, and the remainder."""
     is_huge = size > size.by_type(2.0**16, 2.0**20)
-    huge, ordinary = (_in_quadrant(*reduce(size), ahead) for reduce in (_reduce_exactly, _reduce))
-    return apply("rarely", is_huge, huge, ordinary)
+    return apply("rarely", is_huge, function(*_reduce_exactly(size)), function(*_reduce(size)))
 
 
-def _in_quadrant(quarters: Term, r: Term, ahead: int) -> Term:
+def _tangent(quarters: Term, r: Term) -> Term:
+    square = r * r
+    tangent = fma(square * r, polynomial(square, r.by_type(fitted.TAN_FLOAT32, fitted.TAN_FLOAT64)), r)
+    return where(((quarters + r.rounder).bits & 1).equals(0), tangent, -1 / tangent)
+
+
+def _sine(quarters: Term, r: Term, ahead: int) -> Term:
+    """sin((quarters + ahead) * pi / 2 + r)."""
     square = r * r
     sine = fma(square * r, polynomial(square, r.by_type(fitted.SIN_FLOAT32, fitted.SIN_FLOAT64)), r)
     cosine = polynomial(square, (1, *r.by_type(fitted.COS_FLOAT32, fitted.COS_FLOAT64)))
@@ -44,7 +60,7 @@ def _reduce(size: Term) -> tuple[Term, Term]:
     else:  # short pieces, whose products are exact
         working, widths = FLOAT64, size.by_type([33, 53], [33, 33, 33, 53])
     r = size.cast(working)
-    for piece in pieces(_HALF_PI, *widths):
+    for piece in pieces(HALF_PI, *widths):
         r = fma(quarters.cast(working), -piece, r)
     return quarters, r.cast(size.dtype)
 
@@ -77,7 +93,7 @@ def _reduce_exactly(size: Term) -> tuple[Term, Term]:
         whole = apply("round", fraction)
         quarters, fraction, tail = quarters + whole, fraction - whole, tail + error
 
-    half_pi, half_pi_tail = pieces(_HALF_PI, 53, 53)
+    half_pi, half_pi_tail = pieces(HALF_PI, 53, 53)
     r = fraction * half_pi
     if size.dtype is not FLOAT32:
         r += exact_product(fraction, x.like(half_pi))[1] + fma(fraction, half_pi_tail, tail * half_pi)

@@ -16,6 +16,7 @@ void standin_require(bool condition, const char* otherwise);
 #define BINARY(name) float name##f(float, float); double name(double, double);
 UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax) BINARY(copysign)
+UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(erfc) BINARY(atan2)
 float fmaf(float, float, float);
 double fma(double, double, double);
 }
