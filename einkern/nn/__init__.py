@@ -5,6 +5,8 @@ from einkern.nn.activations import (
     gelu as gelu,
     leaky_relu as leaky_relu,
     log_softmax as log_softmax,
+    logsigmoid as logsigmoid,
+    mish as mish,
     relu as relu,
     sigmoid as sigmoid,
     silu as silu,
@@ -21,8 +23,15 @@ from einkern.nn.convolutions import (
     conv_transpose2d as conv_transpose2d,
     conv_transpose3d as conv_transpose3d,
 )
-from einkern.nn.layers import dropout as dropout, embedding as embedding, linear as linear
-from einkern.nn.losses import cross_entropy as cross_entropy, mse_loss as mse_loss, nll_loss as nll_loss
+from einkern.nn.ctc import ctc_loss as ctc_loss
+from einkern.nn.layers import dropout as dropout, embedding as embedding, linear as linear, one_hot as one_hot
+from einkern.nn.losses import (
+    binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
+    cross_entropy as cross_entropy,
+    mse_loss as mse_loss,
+    nll_loss as nll_loss,
+    smooth_l1_loss as smooth_l1_loss,
+)
 from einkern.nn.normalisation import (
     batch_norm as batch_norm,
     batch_norm_train as batch_norm_train,
@@ -45,5 +54,6 @@ from einkern.nn.pooling import (
     max_pool3d as max_pool3d,
 )
 from einkern.nn.resampling import interpolate as interpolate, upscale as upscale
+from einkern.nn.sampling import grid_sample as grid_sample
 
 __all__ = sorted(name for name, value in globals().items() if callable(value))

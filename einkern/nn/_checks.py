@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from einkern import ShapeError, TraceError, Value
-from einkern.language.extents import assume
+from einkern.language.checks import require_inside
+from einkern.language.extents import assume, extent
 from einkern.language.sites import error
 
 _INSTEAD = {
@@ -48,6 +49,17 @@ def require_float(**values: Value) -> None:
     for name, value in values.items():
         if not is_float(value):
             raise error(TraceError, f"`{name}` must hold floats, not {value.dtype}; convert it with .astype")
+
+
+def require_integers(**values: Value) -> None:
+    for name, value in values.items():
+        if value.dtype.kind not in "iu":
+            raise error(TraceError, f"`{name}` must hold integers, not {value.dtype}; convert it with .astype")
+
+
+def require_below(numbers: Value, limit: int | Value, what: str) -> None:
+    """Each run raises `BoundsError` for a number that is negative, or not below `limit`."""
+    require_inside(numbers, extent(limit), what)
 
 
 def require_shape(shape: tuple[int, ...], **values: Value | None) -> None:

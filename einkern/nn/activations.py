@@ -64,6 +64,20 @@ def softplus(input: Value, beta: Number = 1, threshold: Number = 20) -> Value:
     return ek.where(beta * input > threshold, input, ek.log1p(ek.exp(beta * input)) / beta)
 
 
+@layer()
+def logsigmoid(input: Value) -> Value:
+    """The logarithm of `sigmoid`, which stays finite where that underflows."""
+    require_float(input=input)
+    return -ek.logaddexp(0, -input)
+
+
+@layer(static=("inplace",))
+def mish(input: Value, inplace: bool = False) -> Value:
+    """`input * tanh(softplus(input))`."""
+    refuse(inplace=inplace)
+    return input * ek.tanh(ek.logaddexp(0, input))
+
+
 @layer(static=("dim", "_stacklevel", "dtype"))
 def softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
     """`exp(input)`, scaled to sum to 1 along `dim`."""

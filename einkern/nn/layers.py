@@ -1,9 +1,9 @@
-"""Dense layers, embeddings and dropout."""
+"""Dense layers, embeddings, one-hot codes and dropout."""
 
 import einkern as ek
 from einkern import Value
 from einkern.nn._arguments import Number, integer, layer, like, probability
-from einkern.nn._checks import refuse, require, require_float
+from einkern.nn._checks import refuse, require, require_below, require_float, require_integers
 
 
 @layer()
@@ -37,6 +37,18 @@ def embedding(
         -count <= integer("padding_idx", padding_idx) < count, f"`padding_idx` {padding_idx} is outside {count} rows"
     )
     return ek.where(input[..., None] == padding_idx % count, ek.stop_gradient(rows), rows)
+
+
+@layer(static=("num_classes",))
+def one_hot(tensor: Value, num_classes: int = -1) -> Value:
+    """An int64 with a new last axis, which is 1 at the class in `tensor` and 0 at the others."""
+    require_integers(tensor=tensor)
+    require(
+        isinstance(num_classes, Value) or integer("num_classes", num_classes) > 0,
+        f"one_hot needs a `num_classes` of at least 1, not {num_classes}: a shape cannot depend on data",
+    )
+    require_below(tensor, num_classes, "the classes of one_hot")
+    return ek.asarray(tensor[..., None] == ek.arange(num_classes), "int64")
 
 
 @layer(static=("p", "training", "inplace"))

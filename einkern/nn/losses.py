@@ -1,5 +1,7 @@
 """Losses."""
 
+import numbers
+
 import einkern as ek
 from einkern import Value
 from einkern.nn._arguments import Number, layer, like, probability
@@ -21,6 +23,46 @@ def mse_loss(
     require_shape(input.shape, weight=weight)
     losses = ek.square(input - target)
     return _reduced(losses if weight is None else losses * weight, reduction, weight)
+
+
+@layer(static=("size_average", "reduce", "reduction", "beta"))
+def smooth_l1_loss(
+    input: Value,
+    target: Value,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: Number = 1.0,
+) -> Value:
+    """The absolute differences less `beta / 2`, rounded off to a parabola where they are below `beta`."""
+    refuse(size_average=size_average is not None, reduce=reduce is not None)
+    is_valid = isinstance(beta, Value) or (isinstance(beta, numbers.Real) and float(beta) >= 0)
+    require(is_valid, f"`beta` must be a number that is not negative, not {beta!r}")
+    gap = input - target
+    require_float(input=gap)
+    return _reduced(ek.where(abs(gap) < beta, 0.5 * gap * gap / beta, abs(gap) - 0.5 * beta), reduction, None)
+
+
+@layer(static=("size_average", "reduce", "reduction"))
+def binary_cross_entropy_with_logits(
+    input: Value,
+    target: Value,
+    weight: Value | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Value | None = None,
+) -> Value:
+    """Of `sigmoid(input)` against the probabilities `target`. `pos_weight` scales the term of the positive class."""
+    refuse(size_average=size_average is not None, reduce=reduce is not None)
+    require_float(input=input, target=target)
+    require_shape(input.shape, target=target)
+    # The two classes share one logarithm, and no large terms cancel.
+    above, below = ek.where(input < 0, 0, input), ek.where(input < 0, -input, 0)
+    shared = ek.log1p(ek.exp(ek.where(input < 0, input, -input)))
+    positive = target if pos_weight is None else target * ek.broadcast_to(pos_weight, input.shape)
+    losses = positive * (below + shared) + (1 - target) * (above + shared)
+    return _reduced(losses if weight is None else losses * ek.broadcast_to(weight, input.shape), reduction, None)
 
 
 @layer(static=("size_average", "ignore_index", "reduce", "reduction"))

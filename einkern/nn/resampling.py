@@ -141,7 +141,12 @@ def _linear(read: _Read, left: Value, fraction: Value, last: int) -> Value:
 
 def _cubic(read: _Read, left: Value, fraction: Value, last: int) -> Value:
     r = ek.index("r", 4)
-    distance = abs(r - 1 - fraction)
+    return ek.sum(cubic_kernel(r, fraction) * read(ek.clip(left + r - 1, 0, last)), over=r)
+
+
+def cubic_kernel(tap: Index, fraction: Value) -> Value:
+    """The weight of each of four neighbours, for a point that lies `fraction` past the second."""
+    distance = ek.where(tap < 2, fraction - (tap - 1), (tap - 1) - fraction)
     near = ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
     far = _SHARPNESS * (((distance - 5) * distance + 8) * distance - 4)
-    return ek.sum(ek.where(distance <= 1, near, far) * read(ek.clip(left + r - 1, 0, last)), over=r)
+    return ek.where((tap == 1) | (tap == 2), near, far)

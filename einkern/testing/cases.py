@@ -40,7 +40,8 @@ class Case:
         def given(item: Any) -> Any:
             return next(supply) if _is_float(item) else convert(item) if isinstance(item, np.ndarray) else item
 
-        return function(*map(given, self.args), **{key: given(item) for key, item in self.options.items()})
+        args = [given(item) for item in self.args]  # a lazy `*map(...)` would draw after the keywords
+        return function(*args, **{key: given(item) for key, item in self.options.items()})
 
     def forward(self, *floats: Any) -> Any:
         return self.call(getattr(ek.nn, self.name), floats)
@@ -94,7 +95,9 @@ IGNORED = np.array([2, -100, 4, 4, -100, 3, 2])
 PIXEL_LABELS = _rng.integers(0, 5, (2, 3, 7))
 TOKENS = np.array([[1, 6, 1], [0, 5, 6]])
 SEEN = holes(_rng.random((5, 7)) < 0.6, False, 2)  # query 2 sees nothing
-SMOOTH = ("sigmoid", "tanh", "relu", "leaky_relu", "elu", "gelu", "silu", "softplus")
+SMOOTH = ("sigmoid", "tanh", "relu", "leaky_relu", "elu", "gelu", "silu", "softplus", "logsigmoid", "mish")
+TRANSCRIPTS = np.array([[1, 1, 3, 2], [4, 2, -1, -1], [-1, -1, -1, -1]])  # of 4, 2 and 0 labels
+PADDINGS = ("zeros", "border", "reflection")
 
 ACTIVATIONS = [
     *(case(name, x(3, 37), sample=True) for name in SMOOTH),
@@ -179,6 +182,20 @@ RESAMPLING = [
     case("interpolate", x(2, 3, 5, 7), (9, 4), mode="bicubic", sample=True),
     case("interpolate", x(2, 3, 5, 7), scale_factor=2, mode="bicubic", align_corners=True),
     case("interpolate", x(2, 3, 9, 7), scale_factor=0.5, mode="area"),
+    case("grid_sample", x(2, 3, 5, 7), x(2, 4, 9, 2), sample=True),
+    *(
+        case("grid_sample", x(2, 3, 5, 7), 2 * x(2, 4, 9, 2), mode, padding, corners)
+        for mode in ("bilinear", "nearest", "bicubic")
+        for padding in PADDINGS
+        for corners in (False, True)
+    ),
+    *(case("grid_sample", x(2, 2, 3, 5, 4), x(2, 3, 2, 5, 3), "bilinear", padding) for padding in PADDINGS),
+    case("grid_sample", x(2, 2, 3, 5, 4), x(2, 3, 2, 5, 3), "nearest", "reflection", True),
+    *(case("grid_sample", x(1, 2, 5, 3), ties(1, 6, 7, 2), "bilinear", padding, True) for padding in PADDINGS),
+    case("grid_sample", x(1, 2, 4, 6), ties(1, 6, 7, 2), "nearest"),
+    case("grid_sample", x(1, 2, 4, 6), ties(1, 6, 7, 2), "bicubic", align_corners=True),
+    case("grid_sample", x(1, 2, 1, 3), x(1, 3, 1, 2), "bicubic", "reflection", True),
+    case("grid_sample", x(0, 2, 3, 3), x(0, 3, 1, 2)),
     case("pad", x(2, 3, 5, 7), (1, 2, 3, 0), sample=True),
     case("pad", x(3, 5, 7), [2, -1, -2, 3, 1, 1], "constant", -2.5),
     *(case("pad", x(2, 3, 5, 7), (3, 6, 4, 1), mode) for mode in ("reflect", "replicate", "circular")),
@@ -226,6 +243,15 @@ LOSSES = [
     case("mse_loss", x(3, 7), x(7), reduction="sum"),
     case("mse_loss", x(3, 7), x(3, 7), reduction="none"),
     case("mse_loss", x(3, 7), x(3, 7), weight=positive(3, 7)),
+    case("smooth_l1_loss", x(3, 37), x(3, 37), sample=True),
+    case("smooth_l1_loss", x(3, 7), x(7), reduction="sum", beta=0.3),
+    *(case("smooth_l1_loss", ties(3, 7), ties(3, 7), reduction="none", beta=beta) for beta in (0.0, 1.0)),
+    case("binary_cross_entropy_with_logits", x(3, 37), chances(3, 37), sample=True),
+    case("binary_cross_entropy_with_logits", KINKS[:-2], chances(14), reduction="none"),
+    case("binary_cross_entropy_with_logits", x(3, 7), ties(3, 7) ** 2, positive(3, 1), pos_weight=positive(7)),
+    case("ctc_loss", x(9, 3, 5), TRANSCRIPTS, np.array([9, 6, 4]), np.array([4, 2, 0]), sample=True),
+    case("ctc_loss", x(9, 3, 5), np.array([1, 1, 3, 0, 4]), np.array([7, 9, 1]), np.array([3, 1, 1]), 2, "none"),
+    case("ctc_loss", x(5, 3, 5), TRANSCRIPTS, np.array([4, 2, 0]), np.array([4, 2, 0]), 0, "sum", True),
     case("nll_loss", x(7, 5), IGNORED, positive(5), sample=True),
     case("cross_entropy", x(7, 5), LABELS, sample=True),
     case("cross_entropy", 1e4 * x(7, 5), LABELS.astype("uint8"), reduction="sum"),

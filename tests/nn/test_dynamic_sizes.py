@@ -16,6 +16,7 @@ CALLS = {
     "nearest": lambda nn, x: nn.interpolate(x, scale_factor=(2, 3)),
     "bilinear": lambda nn, x: nn.interpolate(x, scale_factor=2, mode="bilinear"),
     "corners": lambda nn, x: nn.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
+    "grid_sample": lambda nn, x: nn.grid_sample(x, x.swapaxes(1, 3).swapaxes(1, 2), "bilinear", "reflection", True),
     **{
         mode: lambda nn, x, mode=mode: nn.pad(x, (1, 2, 2, -1), mode)
         for mode in ("constant", "reflect", "replicate", "circular")

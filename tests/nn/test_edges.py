@@ -87,3 +87,46 @@ def test_channels_last_stays_channels_last():
     x = rng.standard_normal((2, 9, 7, 3)).transpose(0, 3, 1, 2)
     y = ek.nn.max_pool2d(ek.nn.conv2d(x, rng.standard_normal((5, 3, 3, 3))), 2)
     assert y.transpose(0, 2, 3, 1).flags.c_contiguous
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (2, 3)])
+def test_one_hot(shape):
+    labels = rng.integers(0, 200, shape)
+    wanted = F.one_hot(torch.tensor(labels), 300).numpy()
+    for dtype in ("int64", "uint8"):
+        np.testing.assert_array_equal(ek.nn.one_hot(labels.astype(dtype), 300), wanted, strict=True)
+
+
+def test_one_hot_takes_a_dynamic_number_of_classes():
+    op = ek.op(lambda scores: ek.nn.one_hot(scores.argmax(1), scores.shape[1]), dynamic={"scores": (0, 1)})
+    for scores in (rng.random((3, 5)), rng.random((4, 19))):
+        np.testing.assert_array_equal(op(scores), scores == scores.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+def test_points_far_outside_sample_the_padding(mode):
+    image = rng.random((1, 1, 3, 4))
+    grid = np.array([[[[1e30, -1e30], [-3e9, 3e9], [np.nan, np.inf]]]])
+    assert ek.nn.grid_sample(image, grid, mode).ravel()[:2].tolist() == [0, 0]
+    np.testing.assert_allclose(ek.nn.grid_sample(image, grid, mode, "border").ravel()[:2], image.ravel()[[3, 8]])
+
+
+def test_a_half_grid_reaches_the_end_of_a_long_axis():
+    image, grid = np.arange(2052, dtype="float32").reshape(1, 1, 1, -1), np.float16([[[[2, 0], [0.5, 0]]]])
+    found = ek.nn.grid_sample(image, grid, "bilinear", "border", True)
+    np.testing.assert_array_equal(found, np.float32([[[[2051, 0.75 * 2051]]]]), strict=True)
+
+
+def test_a_confident_logit_keeps_its_tiny_loss():
+    logits, target = np.float32([-40, 40]), np.float32([0, 1])
+    found = ek.nn.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    np.testing.assert_allclose(found, np.exp([-40, -40]), rtol=1e-6)
+
+
+def test_second_derivatives_at_zero():
+    def curvature(function):
+        return ek.hessian(function)(np.zeros(()))
+
+    assert curvature(ek.nn.logsigmoid) == -0.25
+    assert curvature(lambda x: ek.nn.binary_cross_entropy_with_logits(x, ek.ones_like(x))) == 0.25
+    assert curvature(ek.nn.mish) == pytest.approx(0.64)
