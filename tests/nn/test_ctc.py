@@ -34,6 +34,11 @@ def test_values_and_gradients(run, rest):
     compare(run, normal(9, 3, 5), *rest)
 
 
+def test_concatenated_targets_may_have_room_to_spare():
+    x, labels = normal(9, 3, 5), np.array([1, 1, 3, 2, 4, 2, -1, 99])
+    assert_close(ek.nn.ctc_loss(x, labels, DURATIONS, LENGTHS), ek.nn.ctc_loss(x, TARGETS, DURATIONS, LENGTHS))
+
+
 def test_with_no_batch(run):
     compare(run, normal(9, 5), TARGETS[0], np.array(8), np.array(4), 0, "none")
 
