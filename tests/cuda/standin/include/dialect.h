@@ -16,6 +16,7 @@ void standin_require(bool condition, const char* otherwise);
 #define BINARY(name) float name##f(float, float); double name(double, double);
 UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax) BINARY(copysign)
+UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(erfc) BINARY(atan2)
 float fmaf(float, float, float);
 double fma(double, double, double);
 }
@@ -32,6 +33,10 @@ double fma(double, double, double);
 #define __syncwarp standin_sync_warp
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float number) { return __builtin_bit_cast(int, number); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double number) { return __builtin_bit_cast(long long, number); }
 
 template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   standin_require(mask == ~0u, "a shuffle of part of a warp");
