@@ -92,7 +92,7 @@ def _rules(node: Node) -> _Rules:
             yield _are_extents([length]), "extents must depend on symbols only"
             types = [[(tensor.dtype, tensor.shape) for tensor in part] for part in (states, initial, updated)]
             yield not any(map(ranges.is_ragged, states)), "only a stage may be ragged"
-            yield not isinstance(node, While) or states[0].dtype is BOOL, "a while loop must first carry a bool"
+            yield not isinstance(node, While) or states[-1].dtype is BOOL, "a while loop must carry a bool last"
             yield types[0] == types[1] == types[2], "a state must keep its type and shape"
         case _:
             yield isinstance(node, Symbol | State | Scanned), f"a {type(node).__name__} is not tensor IR"

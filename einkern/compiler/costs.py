@@ -23,7 +23,6 @@ STREAM_START = 256  # bytes that could have been read in the time that it takes 
 
 # Threads. A schedule must not depend on their number, so it is made for a few, and takes more tasks if they are cheap.
 THREADS, IMBALANCE = 4, 0.5
-RAGGED_SKEW = 8  # how much longer than the others a task may be, where data decides its ranges
 SHORT_CALLS, SHORTER = 0.15, 32  # the weight of a call whose dynamic extents are so many times below the typical ones
 FUSION_BIAS = 1.01  # a tie goes to fusing, which needs less memory
 
@@ -48,6 +47,11 @@ LONG_RUN = 512  # contiguous points, beside which one more partial result or loo
 WIDE_ROW = 32  # elements, beside which sorting their subscript costs little
 SPARSE = 4  # places for each term, beyond which only the places that are hit may be visited
 MOST_BINS, BIN_ELEMENTS = 64, 1 << 20  # private copies of a result, and their elements in all
+
+# When ranges are swept, a block of rows at a time.
+SWEPT_ROWS, FEWEST_SWEPT_ROWS = 48, 16
+SWEPT_WASTE = 16  # points in the hulls for each point in a range, beyond which the rows are better taken singly
+SWEPT_POINTS = 1 << 16  # in a step, which has to launch several kernels
 
 # How a sort runs.
 COUNTED_SORT = 48  # keys in a row that is sorted by comparing every pair

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from einkern.compiler.measures import known, round_up
 from einkern.ir import affine
 from einkern.ir.loops import ALIGNMENT
-from einkern.ir.nodes import Array, Expr, Extent, LoopCounter, Node, State, Symbol, Tensor
+from einkern.ir.nodes import Array, Expr, Extent, LoopCounter, Node, Size, State, Symbol, Tensor
 
 ALIASING_STRIDE = 2048  # bytes: rows a multiple of this apart compete for the same few cache sets
 
@@ -76,7 +76,7 @@ class Storage:
         """For `canonical`: all that a schedule may know of a tensor or symbol, whichever of its kind it is."""
         if isinstance(node, Symbol):
             is_extent = node.bounds[0] >= 0 and not isinstance(node, LoopCounter)
-            return node.bounds, node.typical, node.name if is_extent else None
+            return node.bounds, node.typical, node.name if is_extent else node.most if isinstance(node, Size) else None
         if not isinstance(node, Tensor):
             return None
         place = array.strides if (array := self.array(node)) else self.layouts.get(node)

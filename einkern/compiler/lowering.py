@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 from einkern import progress
 from einkern.compiler.arena import Lifetimes, Memory, lay_out, use
 from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import known, size_in_bytes
+from einkern.compiler.measures import at_most, known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
 from einkern.ir import affine, build
 from einkern.ir.canonical import Canonical
 from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
-from einkern.ir.nodes import Array, Extent, Program, Slice, Tensor, While
+from einkern.ir.nodes import Array, Extent, Program, Slice, Sweep, Tensor, While
 
 G = TypeVar("G")  # a target's group: what one kernel computes
 
@@ -54,7 +54,7 @@ class Lowering(ABC, Generic[G]):
 
     def plan(self, program: Program, arrays: int) -> Plan:
         once, always = self._lifetimes(self.prepare), self._lifetimes(self.steps)
-        place = partial(lay_out, elements=self.elements, alignment=self.alignment)
+        place = partial(lay_out, elements=lambda tensor: at_most(self.elements(tensor)), alignment=self.alignment)
         frozen = place({tensor: (0, 0) for tensor in always if tensor in once})
         early, late = (place({t: x[t] for t in x if t not in frozen.places}) for x in (once, always))
         self._name_buffers(len(program.inputs), frozen, Memory(early.places | late.places, 0))
@@ -107,7 +107,14 @@ class Lowering(ABC, Generic[G]):
             if isinstance(item, ScanLoop):
                 scan = item.scan
                 running = self.buffers[scan.states[-1]] if isinstance(scan, While) else None
-                steps.append(Repeat(scan.step, affine.index(scan.length), self._lower(item.body, count), running))
+                sizes = (
+                    tuple(zip(scan.sizes, map(self.buffers.__getitem__, scan.states), strict=False))
+                    if isinstance(scan, Sweep)
+                    else ()
+                )
+                steps.append(
+                    Repeat(scan.step, affine.index(scan.length), self._lower(item.body, count), running, sizes)
+                )
             else:
                 steps.append(self._kernel(item)._replace(copies=self._copied_slots(item)))
                 count()

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from einkern.ir import affine, build, formulas, ranges, traverse
 from einkern.ir.nodes import (
+    Affine,
     Apply,
     Array,
     Axis,
@@ -20,6 +21,7 @@ from einkern.ir.nodes import (
     Reduce,
     Scan,
     Scatter,
+    Size,
     Sort,
     Stage,
     Tensor,
@@ -53,6 +55,28 @@ def repeats(axes: frozenset[Axis], counts: Mapping[Axis, float]) -> float:
 def extent_of(axes: Iterable[Axis]) -> Extent:
     """How many points `axes` really have, where `volume` may be typical."""
     return affine.product(*(axis.extent for axis in axes))
+
+
+def at_most(size: Extent) -> Extent:
+    """No less than `size` at any step of a sweep."""
+    most: dict[Expr, Extent] = {}
+    for node in () if isinstance(size, int) else traverse.subexpressions(size):
+        operands = [affine.index(most.get(operand, operand)) for operand in node.operands]
+        if isinstance(node, Size):
+            most[node] = node.most
+        elif most.keys().isdisjoint(node.operands):
+            continue
+        elif isinstance(node, Affine):
+            parts = [
+                (term.bounds[0] if factor < 0 and term in most else most.get(term, term), factor)
+                for term, factor in node.terms
+            ]
+            most[node] = affine.combine(parts, node.offset)
+        elif isinstance(node, Apply) and node.op in ("mul", "floordiv", "minimum", "maximum"):
+            most[node] = build.apply(node.op, *operands)
+        else:
+            most[node] = node.bounds[1]
+    return size if isinstance(size, int) else affine.extent(most.get(size, size))
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

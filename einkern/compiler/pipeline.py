@@ -16,6 +16,7 @@ from einkern.compiler.passes.scatters import arrange_scatters, gather_sparse_sca
 from einkern.compiler.passes.slices import slice_arrays
 from einkern.compiler.passes.sorts import prepare_sorts
 from einkern.compiler.passes.split_reductions import split_long_reductions
+from einkern.compiler.passes.sweeps import sweep_ranges
 from einkern.compiler.schedule import Schedule
 from einkern.ir.canonical import fingerprint
 from einkern.ir.gpu import GpuTarget
@@ -28,6 +29,8 @@ FIRST_PASSES: list[Pass] = [
     merge_common_subexpressions,
     separate_scans,
     reductions.drop_trivial_reductions,
+]
+FUSING_PASSES: list[Pass] = [
     materialise_shared_values,
     gather_sparse_scatters,
     inline_stages,
@@ -35,6 +38,8 @@ FIRST_PASSES: list[Pass] = [
     reductions.regroup_products,
 ]
 CPU_PASSES: list[Pass] = [
+    sweep_ranges,
+    *FUSING_PASSES,
     arrange_scatters,
     prepare_sorts,
     reductions.unroll_short_reductions,
@@ -53,7 +58,7 @@ def compile_program(program: Program, target: Target | GpuTarget, schedule: Sche
     if isinstance(target, GpuTarget):
         from einkern.compiler.gpu.lowering import GPU_PASSES, GpuLowering
 
-        return GpuLowering(optimise(program, GPU_PASSES), target).plan(program, arrays)
+        return GpuLowering(optimise(program, FUSING_PASSES + GPU_PASSES), target).plan(program, arrays)
     schedule = schedule or Schedule()
     plan = CpuLowering(optimise(program), target, schedule).plan(program, arrays)
     _dump("schedule", lambda: str(schedule))

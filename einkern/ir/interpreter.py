@@ -149,7 +149,7 @@ class _Interpreter:
         states = self.tensors(scan.initial)
         stacks = [np.empty((length, *self._shape(tensor.shape)), tensor.dtype.numpy) for tensor in scan.emitted]
         for step in range(length):
-            if isinstance(scan, While) and not stacks and not states[0].any():
+            if isinstance(scan, While) and not stacks and not states[-1].any():
                 break
             self._known.update(zip(scan.states, states, strict=True))
             self._known[scan.step] = np.asarray(step, np.int64)

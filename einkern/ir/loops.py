@@ -172,6 +172,7 @@ class Repeat(NamedTuple):
     times: Expr
     steps: tuple[Step, ...]
     running: Buffer | None = None
+    sizes: tuple[tuple[Symbol, Buffer], ...] = ()  # each is read as a step begins
 
 
 Step: TypeAlias = Kernel | Repeat

@@ -131,6 +131,13 @@ class LoopCounter(Symbol):
     """The counter of a scan. It has a value only inside that scan's loop."""
 
 
+@dataclass(eq=False, repr=False)
+class Size(LoopCounter):
+    """An integer that each step of a `Sweep` reads from memory."""
+
+    most: Extent = 0  # what memory is set aside for
+
+
 class Ragged(Symbol):
     """The extent of a range's axis. It has no value: a `Within` gives the length, which may differ from row to row.
 
@@ -373,11 +380,23 @@ class Scan(Node):
     def rebuilt(self, children: Sequence[Any]) -> Scan:
         count = len(self.states)
         parts = children[:count], children[count : 2 * count], children[2 * count :]
-        return type(self)(self.step, self.length, self.states, *map(tuple, parts))
+        more = [getattr(self, name) for name in self.__match_args__[len(Scan.__match_args__) :]]
+        return type(self)(self.step, self.length, self.states, *map(tuple, parts), *more)
 
 
 class While(Scan):
-    """A scan whose first state says where it is still running. Once that is nowhere, steps change nothing."""
+    """A scan whose last state says where it is still running. Once that is nowhere, steps change nothing."""
+
+
+@dataclass(eq=False, repr=False)
+class Sweep(Scan):
+    """A scan whose steps have extents that data decides. Each of `sizes` has the value of one of the first states."""
+
+    sizes: tuple[Size, ...]
+
+    @property
+    def variables(self) -> tuple[LoopCounter | State, ...]:
+        return (*super().variables, *self.sizes)
 
 
 @dataclass(eq=False, repr=False)

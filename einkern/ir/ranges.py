@@ -13,6 +13,8 @@ from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import MAX_EXTENT, Axis, Combiner, Expr, Load, Node, Ragged, Stage, Tensor, Within
 
+_STEEPEST = 1 << 12  # a subscript that moves no faster cannot wrap round between the ends of a range
+
 
 class Range(NamedTuple):
     """The fields of a `Within`, but its term."""
@@ -98,3 +100,16 @@ def is_ragged(node: Node) -> bool:
     if isinstance(node, Stage):
         return any(axis.is_ragged for axis in node.axes)
     return isinstance(node, Tensor) and any(isinstance(size, Ragged) for size in node.shape)
+
+
+def pace(subscript: Expr, axis: Axis) -> float:
+    """How far `subscript` moves in a step of `axis`, if it goes steadily one way; or else 0."""
+    moving = [(term, factor) for term, factor in affine.terms(subscript)[0] if axis in term.axes]
+    if len(moving) != 1:
+        return 0
+    (term, factor), divisor = moving[0], 1
+    step: int | None = factor if term is axis else None
+    match affine.as_division(term):
+        case "floordiv", dividend, divisor if abs(factor) == 1:
+            step = affine.coefficient(dividend, axis)
+    return abs(step) / divisor if step and max(abs(step), divisor) <= _STEEPEST else 0

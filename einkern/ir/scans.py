@@ -29,7 +29,7 @@ def drop_unused_results(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
             return sources.get(node, node.children)
         scan = node.scan
         sources.update(zip(scan.states, zip(scan.initial, scan.updated, strict=True), strict=True))
-        return [(*scan.states, *scan.emitted)[node.position], *scan.states[: isinstance(scan, While)]]
+        return [(*scan.states, *scan.emitted)[node.position], *(scan.states[-1:] if isinstance(scan, While) else ())]
 
     start: Sequence[Node] = roots
     live = set(traverse.postorder(start, needs))

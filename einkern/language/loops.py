@@ -68,13 +68,13 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
             raise error(kind, f"the condition of a while_loop must give one bool, not {tree.unflatten(shape, tests)}")
         return converted(running & tests[0], BOOL)
 
-    def step(carry: tuple[Value, list[Value]], steps_left: Value | None) -> Any:
-        running, carries = carry
+    def step(carry: tuple[list[Value], Value], steps_left: Value | None) -> Any:
+        carries, running = carry
         with trace.only_where(running):
             outcome, shape = without_own_indices(partial(relay, body, tree.unflatten(structure, carries)))
         updates = _carries(tree.unflatten(shape, outcome), structure, "the body of a while_loop")
         kept = [where(running, new, _accommodate(old, new)) for old, new in zip(carries, updates, strict=True)]
-        return (goes_on(running if steps_left is None else running & (steps_left > 0), kept), kept), None
+        return (kept, goes_on(running if steps_left is None else running & (steps_left > 0), kept)), None
 
     carries = [lift(leaf) for leaf in leaves]
     first = goes_on(lift(True) if trace.running is None else trace.running, carries)
@@ -82,7 +82,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     if max_steps is not None:
         extents.extent(max_steps, "max_steps")
         left, length = arange(max_steps)[::-1], max_steps
-    return tree.unflatten(structure, _loop(While, step, (first, carries), left, False, length)[0][1])
+    return tree.unflatten(structure, _loop(While, step, (carries, first), left, False, length)[0][0])
 
 
 def _loop(kind: type[Scan], step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool, length: Any) -> Any:
@@ -136,18 +136,21 @@ def _loop(kind: type[Scan], step: Callable[[Any, Any], Any], init: Any, xs: Any,
 
     # What the steps check is carried out of the loop as the worst that any of them found.
     inner = checks.within(scope, _take_checks(trace, requirements, earlier_checks, counter, steps))
-    for check in inner:
-        states.append(State(INT64, ()))
-        initial.append(build.elementwise((), affine.index(checks.PASSED)))
-        worst = build.apply("maximum", build.load(states[-1], ()), build.load(check.tensor, ()))
-        updated.append(build.elementwise((), worst))
+    for n, check in enumerate(inner):
+        states.insert(n, State(INT64, ()))
+        initial.insert(n, build.elementwise((), affine.index(checks.PASSED)))
+        updated.insert(
+            n, build.elementwise((), build.apply("maximum", build.load(states[n], ()), build.load(check.tensor, ())))
+        )
         if kind is While:
-            passed = build.apply("eq", build.load(updated[-1], ()), affine.index(checks.PASSED))
-            updated[0] = build.elementwise(indices[0], build.apply("and", build.load(updated[0], indices[0]), passed))
-
+            passed = build.apply("eq", build.load(updated[n], ()), affine.index(checks.PASSED))
+            updated[-1] = build.elementwise(
+                indices[-1], build.apply("and", build.load(updated[-1], indices[-1]), passed)
+            )
     loop = loops.recording_scan(counter, steps, states, initial, updated, emitted, kind)
-    trace.checks += [check.moved_to(build.copy_of(Scanned(loop, n))) for n, check in enumerate(inner, len(carries))]
-    finals = [reopen(Scanned(loop, n), indices[n], carry) for n, carry in enumerate(carries)]
+    trace.checks += [check.moved_to(build.copy_of(Scanned(loop, n))) for n, check in enumerate(inner)]
+
+    finals = [reopen(Scanned(loop, len(inner) + n), indices[n], carry) for n, carry in enumerate(carries)]
     stacks = []
     for position, y in enumerate(ys, len(states)):
         time, *rest = positional((steps, *y.extents))

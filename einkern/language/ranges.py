@@ -14,7 +14,6 @@ from einkern.language.sites import error
 from einkern.language.value import Index, Value
 
 _SHORT = 16  # a schedule takes a range for no shorter than this
-_STEEPEST = 1 << 12  # a subscript that moves no faster cannot wrap round between the ends of a range
 
 Scope = tuple[frozenset[Node], ...]
 
@@ -53,7 +52,7 @@ class RangeIndex(Index):
         """
         span = self._range
         others = in_order(subscript.axes - span.rows - span.axis.axes)
-        pace = _pace(subscript, span.axis)
+        pace = ranges.pace(subscript, span.axis)
         if not pace or any(axis.is_ragged or not axis.settled or self.trace.running is not None for axis in others):
             return None
         first, last = (
@@ -119,16 +118,3 @@ def _end(given: Any, role: str) -> Value:
     # As a stage, it is worked out once for each row, and is one term in every subscript.
     rows = in_order(with_rows(value.expr.axes))
     return value.like(Load(build.elementwise(rows, build.cast(value.expr, INT64)), rows, False))
-
-
-def _pace(subscript: Expr, axis: Axis) -> float:
-    """How far `subscript` moves in a step of `axis`, if it goes steadily one way; or else 0."""
-    moving = [(term, factor) for term, factor in affine.terms(subscript)[0] if axis in term.axes]
-    if len(moving) != 1:
-        return 0
-    (term, factor), divisor = moving[0], 1
-    step: int | None = factor if term is axis else None
-    match affine.as_division(term):
-        case "floordiv", dividend, divisor if abs(factor) == 1:
-            step = affine.coefficient(dividend, axis)
-    return abs(step) / divisor if step and max(abs(step), divisor) <= _STEEPEST else 0

@@ -101,6 +101,8 @@ class _Module:
                     )
                     poll = f.let(f"load ptr, {_cell(f, '%team', 2)}", "ptr")
                     f.leave_unless(f.let(f"call i1 {poll.name}(ptr %team)", "i1"), "interrupted")
+                for symbol, buffer in step.sizes:
+                    inner[symbol] = f.let(f"load i64, {self._address(f, buffer, inner)}", "i64")
                 self._steps(f, step.steps, inner)
             if step.running:
                 f.begin(done)

@@ -117,8 +117,7 @@ class _Costs:
             for load, region in member.reads
             if (axes := _axes_that_repeat(load, member.nest))
         ]
-        is_ragged = any(axis.is_ragged for member in members for axis in member.nest.over)
-        self.skew = costs.RAGGED_SKEW if is_ragged else 1
+        self.is_ragged = any(axis.is_ragged for member in members for axis in member.nest.over)
         self.partitioned = [member for member in members[:-1] if member.stored]
         self.per_byte = _price_of_bytes(self.target.l1_bytes, self.target.l2_bytes)
 
@@ -225,7 +224,8 @@ class _Costs:
         if tasks == 1:
             return each
         largest = math.prod([block / mean for block, mean in zip(blocks, average, strict=True)])
-        waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1) * self.skew
+        waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
+        waiting *= math.sqrt(tasks) if self.is_ragged else 1  # the more tasks, the further the longest is from the mean
         return costs.LAUNCH + each * (tasks / costs.THREADS + waiting)
 
 

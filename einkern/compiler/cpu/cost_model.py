@@ -26,6 +26,7 @@ class Work:
 
     compute: dict[frozenset[Axis], float] = field(default_factory=lambda: defaultdict(float))
     memory: dict[frozenset[Axis], float] = field(default_factory=lambda: defaultdict(float))
+    loops: dict[frozenset[Axis], float] = field(default_factory=lambda: defaultdict(float))  # long, in little code
     # Accesses that are not contiguous across lanes, but are along another axis: (axes, that axis, cycles).
     crossed: list[tuple[frozenset[Axis], Axis, float]] = field(default_factory=list)
     aliasing: set[Axis] = field(default_factory=set)
@@ -37,7 +38,7 @@ class Work:
     windows: list[SlidingWindow] = field(default_factory=list)
 
     def cycles(self, instances: dict[Axis, float], lanes: int, floor: float = 0.0, taps: int = 1) -> float:
-        compute = sum([cost * repeats(axes, instances) for axes, cost in self.compute.items()])
+        compute = sum([cost * repeats(axes, instances) for axes, cost in (*self.compute.items(), *self.loops.items())])
         memory = sum([cost * self.distinct(axes, instances) for axes, cost in self.memory.items()])
         for axes, along, cost in self.crossed:
             rows = instances.get(along, 1)
@@ -86,7 +87,7 @@ class CostModel:
                 self._access(work, node.axes, self.storage.offset(node.tensor, node.subscripts), node.dtype.size)
                 work.compute[node.axes] += costs.GUARD * node.guarded
             elif isinstance(node, Reduce):
-                work.compute[node.axes] += self._loop(node)
+                work.loops[node.axes] += self._loop(node)
             elif isinstance(node, Apply):
                 work.compute[node.axes] += costs.INSTRUCTION * (instructions(node) or _nested_division(node))
         return work

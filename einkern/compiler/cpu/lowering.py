@@ -20,7 +20,7 @@ from einkern.compiler.cpu.sorting import RadixSort
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
 from einkern.compiler.explain import flops, summary
 from einkern.compiler.lowering import Lowering
-from einkern.compiler.measures import known
+from einkern.compiler.measures import at_most, known
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
 from einkern.compiler.schedule import Schedule, Tiling
 from einkern.ir import affine, build
@@ -63,7 +63,7 @@ class CpuLowering(Lowering[Group]):
 
     def write(self, group: Group, names: dict[Tensor, str]) -> Kernel:
         writer, scan = _KernelWriter(self, group), group.scan
-        self.scratch_bytes = build.larger(self.scratch_bytes, writer.scratch.size)
+        self.scratch_bytes = build.larger(self.scratch_bytes, at_most(writer.scratch.size))
         if scan:
             body = repeat(scan.step.name, affine.index(scan.length), lambda step: writer.members({scan.step: step}))
         else:

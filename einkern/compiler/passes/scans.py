@@ -1,9 +1,11 @@
 """Gives each scan a loop of its own."""
 
+from collections.abc import Callable, Sequence
+
 from einkern.compiler.passes import local_pass
 from einkern.ir import build, traverse
 from einkern.ir.dtypes import BOOL
-from einkern.ir.nodes import Load, LoopCounter, Node, Scan, Stage, State, Tensor, While
+from einkern.ir.nodes import Expr, Load, LoopCounter, Node, Scan, Scanned, Stage, State, Tensor, While
 
 
 @local_pass
@@ -16,8 +18,8 @@ def separate_scans(node: Node) -> Node | None:
     states = tuple(State(state.dtype, state.shape) for state in node.states)
     renamed: dict[Node, Node] = {node.step: step, **dict(zip(node.states, states, strict=True))}
     stops = isinstance(node, While) and not node.emitted  # or else every step has a record to leave
-    if stops and not states[0].shape:
-        renamed[Load(node.states[0], (), False)] = build.TRUE
+    if stops and not states[-1].shape:
+        renamed[Load(node.states[-1], (), False)] = build.TRUE
     updated = [tensor if isinstance(tensor, Stage) else build.copy_of(tensor) for tensor in node.updated]
     roots: list[Tensor] = [*updated, *node.emitted]
     body = traverse.rewrite(roots, lambda _, original: renamed.get(original))
@@ -26,7 +28,7 @@ def separate_scans(node: Node) -> Node | None:
 
 
 def _with_flag(loop: While) -> While:
-    """With one more state, the last: a single bool that says whether to go on."""
+    """With one more state: a single bool that says whether to go on."""
 
     def anywhere(running: Tensor) -> Stage:
         axes = build.fresh_axes(running.shape)
@@ -37,7 +39,19 @@ def _with_flag(loop: While) -> While:
         loop.step,
         loop.length,
         (*states, State(BOOL, ())),
-        (*initial, anywhere(initial[0])),
-        (*updated, anywhere(updated[0])),
+        (*initial, anywhere(initial[-1])),
+        (*updated, anywhere(updated[-1])),
         (),
     )
+
+
+def unless(works: Expr, fast: Sequence[Tensor], slow: Callable[[Expr], Sequence[Tensor]]) -> list[Tensor]:
+    """`fast`, or if that does not work, the tensors that `slow(true)` gives: a while loop of one step or none.
+
+    Only what depends on that `true` lies in the loop, and so costs nothing where it is not needed.
+    """
+    flag, step = State(BOOL, ()), LoopCounter("retry", (0, 0))
+    states = (*(State(tensor.dtype, tensor.shape) for tensor in fast), flag)
+    initial = (*map(build.copy_of, fast), build.elementwise((), build.apply("not", works)))
+    updated = (*map(build.copy_of, slow(Load(flag, (), False))), build.elementwise((), build.FALSE))
+    return [Scanned(While(step, 1, states, initial, updated, ()), position) for position in range(len(fast))]
