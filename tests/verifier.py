@@ -9,11 +9,13 @@ from einkern.ir.nodes import (
     Apply,
     Array,
     Axis,
+    Carry,
     Const,
     Expr,
     Extent,
     Load,
     Node,
+    Recurrence,
     Reduce,
     Scan,
     Scanned,
@@ -88,6 +90,9 @@ def _rules(node: Node) -> _Rules:
             yield from _binding_rules((*axes, along), [key, bound])
             yield key.dtype is bound.dtype and key.dtype.kind == "int", "a sort must have integer keys"
             yield not ranges.is_ragged(node), "only a stage may be ragged"
+        case Recurrence(axes, along, emitted, initial, updated):
+            yield from _binding_rules(axes, [initial])
+            yield from _binding_rules((*axes, along), [emitted, updated])
         case Scan(_, length, states, initial, updated):
             yield _are_extents([length]), "extents must depend on symbols only"
             types = [[(tensor.dtype, tensor.shape) for tensor in part] for part in (states, initial, updated)]
@@ -95,7 +100,7 @@ def _rules(node: Node) -> _Rules:
             yield not isinstance(node, While) or states[-1].dtype is BOOL, "a while loop must carry a bool last"
             yield types[0] == types[1] == types[2], "a state must keep its type and shape"
         case _:
-            yield isinstance(node, Symbol | State | Scanned), f"a {type(node).__name__} is not tensor IR"
+            yield isinstance(node, Symbol | State | Scanned | Carry), f"a {type(node).__name__} is not tensor IR"
 
 
 def _combining_rules(over: Sequence[Axis], combiner: str | None, body: Expr) -> _Rules:

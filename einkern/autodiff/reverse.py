@@ -147,7 +147,7 @@ class _Walk:
             return Load(Stage(stage.axes, stage.over, combiner, ranges.within(spans, value)), stage.axes, False)
 
         if stage.combiner == "mul":
-            term = term.times(updates.product_of_others(body, combined) if spans else loops.product_of_others(stage))
+            term = term.times(updates.product_of_others(body, combined) if every else loops.product_of_others(stage))
         elif stage.combiner != "add":
             first = Load(extremes.first_extreme(stage), stage.axes, False)
             term = term.only(build.apply("eq", first, extremes.narrow_position(stage.over)))

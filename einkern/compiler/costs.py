@@ -50,6 +50,7 @@ MOST_BINS, BIN_ELEMENTS = 64, 1 << 20  # private copies of a result, and their e
 
 # When ranges are swept, a block of rows at a time.
 SWEPT_ROWS, FEWEST_SWEPT_ROWS = 48, 16
+GROUPED_ROWS = 4  # that choose one operand, on average, for it to be worth finding them
 SWEPT_WASTE = 16  # points in the hulls for each point in a range, beyond which the rows are better taken singly
 SWEPT_POINTS = 1 << 16  # in a step, which has to launch several kernels
 

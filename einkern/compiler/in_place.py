@@ -1,63 +1,84 @@
-"""Finds the scatters that can overwrite their initial value, so that they cost only the places that they write.
+"""Finds the tensors that can take over the memory of the one that they start from.
 
-One can if all else that reads the old value can run first. The versions of a tensor then share one home: the carry
-that they update, or else the last of them, which may be an output.
+A scatter can overwrite its initial value, and a loop its first carry, if all else that reads the old value can run
+first. A carry that only scatters change is updated where it lies. Such a write costs only the places that it touches.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from einkern.compiler.measures import whole_of
+from einkern.compiler.measures import origin_of
 from einkern.compiler.scopes import Scopes
 from einkern.ir import traverse
-from einkern.ir.nodes import Node, Scan, Scatter, Stage, State, Tensor
+from einkern.ir.nodes import Node, Scan, Scanned, Scatter, State, Tensor, While
 
 
 class InPlace:
     def __init__(self, results: Sequence[Tensor], reads: Mapping[Node, set[Tensor]], scopes: Scopes) -> None:
-        """`reads` has each node that runs, producers first, with what it reads but for a scatter's initial value."""
-        self._scopes, self._waits = scopes, dict[Node, list[Node]]()
+        """`reads` has each node that runs, producers first, with what it reads other than to start from it."""
+        self._scopes, self._waits = scopes, defaultdict[Node, list[Node]](list)
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         for node, tensors in reads.items():
             for tensor in tensors:
                 self.readers[tensor].append(node)
-        scatters = [node for node in reads if isinstance(node, Scatter)]
-        self.bases = {node: base for node in scatters if (base := whole_of(node.initial, node.axes))}
-        self.homes: dict[Tensor, Tensor] = {}
-        self.overwrites: dict[Scatter, Tensor] = {}
-        for scatter, base in self.bases.items():
-            if isinstance(base, Scatter) and base not in results:
-                self._try(scatter, base)
-        for scatter, base in reversed(self.overwrites.items()):
-            self.homes[base] = self.homes.get(scatter, scatter)
-        for scan in (node for node in reads if isinstance(node, Scan)):
-            for state, updated in zip(scan.states, scan.updated, strict=True):
-                self._update_carry(state, updated)
+        scans = [node for node in reads if isinstance(node, Scan)]
+        self._runners: dict[Tensor, Node] = {state: scan for scan in scans for state in scan.states}
+        starts: dict[Tensor, Tensor] = {node: node for node in reads if isinstance(node, Scatter)}
+        starts |= {state: first for scan in scans for state, first in zip(scan.states, scan.initial, strict=True)}
+        self.origins = {tensor: origin for tensor, start in starts.items() if (origin := origin_of(start))}
+        self.replaces: dict[Tensor, Tensor] = {}
+        for tensor, origin in self.origins.items():
+            is_final = isinstance(origin, Scanned) and origin.is_final and origin.shape
+            if (is_final or isinstance(origin, Scatter)) and origin not in results:
+                self._try(tensor, origin)
+        for scan in scans:
+            for position, (state, updated) in enumerate(zip(scan.states, scan.updated, strict=True)):
+                self._update_carry(state, origin_of(updated))
+                # An output may have awkward strides, which are not worth it to save a plain scan one copy.
+                final = Scanned(scan, position)
+                if final not in results or isinstance(scan, While) or state in self.replaces.values():
+                    self.replaces[final] = state
         start: Sequence[Node] = results
         self.order = traverse.postorder(start, self._before)
 
-    def _update_carry(self, state: State, updated: Tensor) -> None:
-        versions = [whole_of(updated.body, updated.axes) if isinstance(updated, Stage) else None]
-        while isinstance(first := versions[-1], Scatter) and first in self.overwrites:
-            versions.append(self.overwrites[first])
-        is_last = versions[0] not in self.homes
-        if isinstance(first, Scatter) and self.bases.get(first) is state and is_last and self._try(first, state):
-            self.homes.update({version: state for version in versions if version})
+    def homes(self) -> dict[Tensor, Tensor]:
+        """For each tensor that shares memory, the one that stands for them all: a state, if there is one."""
+        families: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for tensor in dict.fromkeys([*self.replaces.values(), *self.replaces]):
+            families[self._first(tensor)].append(tensor)
+        return {
+            tensor: next((other for other in family if isinstance(other, State)), family[0])
+            for family in families.values()
+            for tensor in family
+        }
 
-    def _try(self, scatter: Scatter, base: Tensor) -> bool:
-        scope = self._scopes.of(scatter)
-        if base in self.overwrites.values() or self._scopes.of(base) is not scope:
-            return False
-        rivals = [other for other, its in self.bases.items() if its is base and other is not scatter]
-        earlier = [self._in_scope(reader, scope) for reader in (*self.readers[base], *rivals)]
-        if scatter in traverse.postorder(earlier, self._before):
-            return False
-        self._waits[scatter], self.overwrites[scatter] = earlier, base
-        return True
+    def _first(self, tensor: Tensor) -> Tensor:
+        while tensor in self.replaces:
+            tensor = self.replaces[tensor]
+        return tensor
+
+    def _update_carry(self, state: State, last: Tensor | None) -> None:
+        if last and self.origins.get(first := self._first(last)) is state:
+            self._try(first, state)
+
+    def _try(self, tensor: Tensor, origin: Tensor) -> None:
+        runner = self._runners.get(tensor, tensor)
+        scope = self._scopes.of(runner)
+        if origin in self.replaces.values() or self._scopes.of(origin) is not scope:
+            return
+        rivals = [
+            self._runners.get(other, other)
+            for other, its in self.origins.items()
+            if its is origin and other is not tensor
+        ]
+        earlier = [self._in_scope(reader, scope) for reader in (*self.readers[origin], *rivals)]
+        if runner not in traverse.postorder(earlier, self._before):
+            self._waits[runner] += earlier
+            self.replaces[tensor] = origin
 
     def _in_scope(self, node: Node, scope: Scan | None) -> Node:
         """`node`, or the loop in `scope` that it lies in."""
-        while (inner := self._scopes.of(node)) and inner is not scope and node is not scope:
+        while node is not scope and (inner := self._scopes.of(node)) and inner is not scope:
             node = inner
         return node
 

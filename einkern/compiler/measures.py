@@ -18,6 +18,7 @@ from einkern.ir.nodes import (
     Extent,
     Load,
     Node,
+    Recurrence,
     Reduce,
     Scan,
     Scatter,
@@ -116,7 +117,7 @@ def is_total(root: Expr) -> bool:
 
 
 def expressions_of(tensor: Node) -> tuple[Expr, ...]:
-    children = tensor.children if isinstance(tensor, Stage | Scatter | Sort) else ()
+    children = tensor.children if isinstance(tensor, Stage | Scatter | Sort | Recurrence) else ()
     return tuple([child for child in children if isinstance(child, Expr)])
 
 
@@ -156,12 +157,27 @@ def whole_of(value: Expr, axes: Sequence[Axis]) -> Tensor | None:
     return value.tensor if all(at is axis or (axis.extent == 1 and at.bounds == (0, 0)) for at, axis in pairs) else None
 
 
+def origin_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that a stage is a plain copy of, or that a scatter starts from."""
+    if isinstance(tensor, Scatter):
+        return whole_of(tensor.initial, tensor.axes)
+    return whole_of(tensor.body, tensor.axes) if isinstance(tensor, Stage) and not tensor.over else None
+
+
 def distinct_axes(scatter: Scatter) -> dict[Axis, int]:
     """The axes along which a scatter never hits one place again, each with the dimension that shows it."""
     rows = {span.axis: span.rows for span in ranges.unwrap(scatter.body)[0]}
+
+    def position(subscript: Expr) -> Expr:
+        """A row of a sort has no position twice."""
+        match subscript:
+            case Load(Sort(), (*others, rank), False) if all(other in scatter.subscripts for other in others):
+                return rank
+        return subscript
+
     return {
         axis: dim
-        for dim, subscript in enumerate(scatter.subscripts)
+        for dim, subscript in enumerate(map(position, scatter.subscripts))
         for axis in scatter.over
         if subscript.axes <= rows.get(axis, frozenset()) | axis.axes
         and 0 < abs(affine.coefficient(subscript, axis) or 0) < 1 << 15

@@ -44,11 +44,11 @@ class Reduction:
 
 
 @dataclass(frozen=True)
-class Ordering:
-    """Of a nest whose value is the key of a sort along `along`. It writes the whole of its last dimension."""
+class WholeRow:
+    """Of a sort or a recurrence, whose nest takes a whole row at once. Its value is the node's first expression."""
 
     along: Axis
-    bound: Expr  # as in `Sort`
+    others: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ class Nest:
     cycles: float = 0.0
     stops: Mapping[Axis, Expr] = field(default_factory=dict)  # the axes that end sooner in some rows than in others
     update: Update = "set"  # how a scatter's value meets what is there
-    ordering: Ordering | None = None
+    whole: WholeRow | None = None
 
     @property
     def over(self) -> tuple[Axis, ...]:
@@ -84,7 +84,7 @@ class Nest:
 
     @property
     def expressions(self) -> list[Expr]:
-        inner = [self.reduction.body] if self.reduction else [self.ordering.bound] if self.ordering else []
+        inner = [self.reduction.body] if self.reduction else self.whole.others if self.whole else []
         return [*inner, self.value, *self.subscripts, *self.stops.values()]
 
     @cached_property
@@ -103,6 +103,7 @@ class Nest:
             subscripts=tuple(map(change, self.subscripts)),
             value=change(self.value),
             reduction=self.reduction and replace(self.reduction, body=change(self.reduction.body)),
+            whole=self.whole and replace(self.whole, others=tuple(map(change, self.whole.others))),
             stops={axis: change(stop) for axis, stop in self.stops.items()},
         )
 

@@ -8,11 +8,18 @@ from einkern.compiler.cpu.lowering import CpuLowering
 from einkern.compiler.passes import Pass, reductions
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.cse import merge_common_subexpressions
+from einkern.compiler.passes.grouping import group_rows
 from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.materialise import materialise_shared_values
+from einkern.compiler.passes.recurrences import find_recurrences
 from einkern.compiler.passes.scans import separate_scans
-from einkern.compiler.passes.scatters import arrange_scatters, gather_sparse_scatters, read_before_writing
+from einkern.compiler.passes.scatters import (
+    arrange_scatters,
+    gather_sparse_scatters,
+    read_before_writing,
+    update_halves,
+)
 from einkern.compiler.passes.slices import slice_arrays
 from einkern.compiler.passes.sorts import prepare_sorts
 from einkern.compiler.passes.split_reductions import split_long_reductions
@@ -32,6 +39,7 @@ FIRST_PASSES: list[Pass] = [
 ]
 FUSING_PASSES: list[Pass] = [
     materialise_shared_values,
+    update_halves,
     gather_sparse_scatters,
     inline_stages,
     reductions.merge_nested_reductions,
@@ -40,7 +48,9 @@ FUSING_PASSES: list[Pass] = [
 CPU_PASSES: list[Pass] = [
     sweep_ranges,
     *FUSING_PASSES,
+    find_recurrences,
     arrange_scatters,
+    group_rows,
     prepare_sorts,
     reductions.unroll_short_reductions,
     inline_stages,

@@ -2,7 +2,6 @@
 and what depends only on frozen arrays is set aside to run once. A target's schedule extends this."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -13,12 +12,12 @@ from einkern.compiler.measures import (
     elements,
     expressions_of,
     is_static,
+    origin_of,
     readers,
     reads_each_once,
     volume,
-    whole_of,
 )
-from einkern.compiler.nests import Nest, Ordering, Reduction, ScanLoop, with_stops
+from einkern.compiler.nests import Nest, Reduction, ScanLoop, WholeRow, tensors_of, with_stops
 from einkern.compiler.scopes import Scopes
 from einkern.ir import build, traverse
 from einkern.ir.nodes import (
@@ -28,10 +27,10 @@ from einkern.ir.nodes import (
     Load,
     Node,
     Program,
+    Recurrence,
     Scan,
     Scanned,
     Scatter,
-    Slice,
     Sort,
     Stage,
     Symbol,
@@ -43,7 +42,7 @@ class Sequencer:
     def __init__(self, program: Program) -> None:
         self.storage = Storage(dict(zip(program.results, program.outputs, strict=True)))
         self.results, self.order = program.results, traverse.nodes(*program.results)
-        self.homes: dict[Tensor, Tensor] = {}  # the tensors that lie in another's memory
+        self.nests: dict[Tensor, Nest] = {}
         self.readers = readers(program.results)
         self.scopes = Scopes(self.order)
         self.prepare: list[Nest | ScanLoop[Nest]] = []
@@ -53,40 +52,45 @@ class Sequencer:
     def run(self) -> Self:
         stages = [node for node in self.order if isinstance(node, Stage) and elements(node)]
         for stage in stages:
-            if stage not in self.storage.outputs and self.is_constant(stage):
+            is_held = isinstance(self.readers[stage][0], Scan)
+            if stage not in self.storage.outputs and not is_held and self.is_constant(stage):
                 self.storage.frozen.add(stage)
-        # The stages that a scan holds are copies to and from its loop.
-        nests = {stage: self._nest(stage) for stage in stages if not isinstance(self.readers[stage][0], Scan)}
-        absorbed = {nest.reduction.total.tensor for stage, nest in nests.items() if nest.reduction and not stage.over}
-        kept = {stage: nest for stage, nest in nests.items() if stage not in absorbed}
-        updates = InPlace(
-            self.results, {node: read for node in self.order if (read := _reads(node, kept)) is not None}, self.scopes
+        # The stages that a scan holds are copies to and from its loop, but a first state may be computed in place.
+        firsts = {first for node in self.order if isinstance(node, Scan) for first in node.initial}
+        self.nests = {s: self._nest(s) for s in stages if s in firsts or not isinstance(self.readers[s][0], Scan)}
+        for stage, nest in list(self.nests.items()):
+            if nest.reduction and nest.reduction.total.tensor is not stage:
+                del self.nests[nest.reduction.total.tensor]
+        running = [node for node in self.order if node not in firsts]
+        self.updates = InPlace(
+            self.results, {n: read for n in running if (read := self._reads(n)) is not None}, self.scopes
         )
-        self.homes = updates.homes
-        self.storage.outputs |= {old: array for old, home in self.homes.items() if (array := self.storage.array(home))}
-        for node in updates.order:
-            if isinstance(node, Stage) and node in kept:
-                self.add(kept[node], self.scopes.of(node))
+        self.homes = self.updates.homes()
+        outputs = {self.homes[result]: array for result, array in self.storage.outputs.items() if result in self.homes}
+        self.storage.outputs |= {tensor: outputs[home] for tensor, home in self.homes.items() if home in outputs}
+        for node in self.updates.order:
+            if isinstance(node, Stage) and node in self.nests and node not in firsts:
+                self.add(self.nests[node], self.scopes.of(node))
             elif isinstance(node, Scatter) and elements(node):
-                self._add_scatter(node, updates)
-            elif isinstance(node, Sort) and elements(node):
-                subscripts = (*node.axes, Axis("rank", node.count))
-                nest = Nest(
-                    node, subscripts, node.axes, node.key, role="sort", ordering=Ordering(node.along, node.bound)
-                )
-                self.add(nest, self.scopes.of(node))
+                self._add_scatter(node)
+            elif isinstance(node, Sort | Recurrence) and elements(node):
+                self._add_serial(node)
             elif isinstance(node, Scan):
                 self._add_scan(node)
         return self
 
     def add(self, nest: Nest, scope: Scan | None) -> None:
-        moved: dict[Expr, Expr] = {}
-        for load in nest.loads if self.homes else ():
-            if load.tensor in self.homes:
-                moved[load] = Load(
-                    self.homes[load.tensor], tuple(traverse.replace(at, moved) for at in load.subscripts), load.guarded
-                )
-        nest = replace(nest.replacing(moved), tensor=self.homes.get(nest.tensor, nest.tensor))
+        def at_home(node: Expr, _: Expr) -> Expr | None:
+            is_moved = isinstance(node, Load) and node.tensor in self.homes
+            return (
+                Load(self.homes[node.tensor], node.subscripts, node.guarded)
+                if is_moved and isinstance(node, Load)
+                else None
+            )
+
+        if not self.homes.keys().isdisjoint(tensors_of([nest])):
+            nest = nest.mapping(lambda root: traverse.transform(root, at_home))
+            nest = replace(nest, tensor=self.homes.get(nest.tensor, nest.tensor))
         (self.prepare if self.storage.is_frozen(nest.tensor) else self.bodies[scope]).append(nest)
 
     def is_worth_finishing(self, stage: Stage, inner: Stage) -> bool:
@@ -132,20 +136,43 @@ class Sequencer:
             return False
         return self.storage.is_frozen(inner) == self.storage.is_frozen(stage) and self.is_worth_finishing(stage, inner)
 
-    def _add_scatter(self, scatter: Scatter, updates: InPlace) -> None:
-        scope, axes, base = self.scopes.of(scatter), scatter.axes, updates.bases.get(scatter)
-        if scatter not in updates.overwrites:
-            is_argument = isinstance(base, Array) and not isinstance(base, Slice) and scatter in self.storage.outputs
-            role = "unless in place" if is_argument else "before scatter"
-            self.add(Nest(scatter, axes, axes, scatter.initial, movable=False, role=role), scope)
+    def _reads(self, node: Node) -> set[Tensor] | None:
+        """As `InPlace` takes them; None for a node that does not run by itself."""
+        match node:
+            case Stage():
+                return {load.tensor for load in self.nests[node].loads} if node in self.nests else None
+            case Scatter() | Sort() | Recurrence():
+                return {load.tensor for load in traverse.loads(*expressions_of(node)[bool(origin_of(node)) :])}
+            case Scan():
+                loads = traverse.loads(
+                    *(root for held in (*node.updated, *node.emitted) for root in expressions_of(held))
+                )
+                computed = [self.nests[first] for first in node.initial if first in self.nests and not origin_of(first)]
+                return {load.tensor for load in (*loads, *(load for nest in computed for load in nest.loads))}
+        return None
+
+    def _start(self, nest: Nest, scope: Scan | None) -> None:
+        """Adds the nest that gives a scatter or a state its first value, unless that is in place already."""
+        if nest.tensor not in self.updates.replaces:
+            origin = self.updates.origins.get(nest.tensor)
+            is_argument = type(origin) is Array and nest.tensor in self.storage.outputs
+            self.add(replace(nest, movable=False, role="unless in place" if is_argument else nest.role), scope)
+
+    def _add_scatter(self, scatter: Scatter) -> None:
+        scope, origin = self.scopes.of(scatter), origin_of(scatter)
+        self._start(Nest(scatter, scatter.axes, scatter.axes, scatter.initial, role="before scatter"), scope)
         if volume(scatter.over):
-            colliding, (term, stops) = (
-                frozenset(scatter.over).difference(distinct_axes(scatter)),
-                with_stops(scatter.body),
-            )
+            colliding = frozenset(scatter.over).difference(distinct_axes(scatter))
+            term, stops = with_stops(scatter.body)
             nest = Nest(scatter, scatter.subscripts, scatter.over, term, None, colliding, movable=False, stops=stops)
-            is_read = base is not None and bool(updates.readers[base])
+            is_read = origin is not None and bool(self.updates.readers[origin])
             self.add(replace(nest, sealed=is_read, role="scatter", update=scatter.combiner), scope)
+
+    def _add_serial(self, node: Sort | Recurrence) -> None:
+        value, *others = expressions_of(node)
+        subscripts, role = (*node.axes, Axis("place", node.shape[-1])), type(node).__name__.lower()
+        nest = Nest(node, subscripts, node.axes, value, role=role, whole=WholeRow(node.along, tuple(others)))
+        self.add(nest, self.scopes.of(node))
 
     def _add_scan(self, scan: Scan) -> None:
         def copy(source: Tensor, to: Tensor, scope: Scan | None, role: str, *leading: Expr) -> None:
@@ -156,29 +183,15 @@ class Sequencer:
 
         outside = self.scopes.of(scan)
         for state, initial in zip(scan.states, scan.initial, strict=True):
-            copy(initial, state, outside, "first state")
+            if initial in self.nests:
+                self._start(replace(self.nests[initial], tensor=state, role="first state"), outside)
         for position, emitted in enumerate(scan.emitted, len(scan.states)):
             if Scanned(scan, position) in self.readers:
                 copy(emitted, Scanned(scan, position), scan, "record", scan.step)
         for state, updated in zip(scan.states, scan.updated, strict=True):
-            source = whole_of(updated.body, updated.axes) if isinstance(updated, Stage) else None
-            if not (source and self.homes.get(source) is state):
+            if self.homes.get(origin_of(updated) or updated) is not self.homes.get(state, state):
                 copy(updated, state, scan, "next state")
         self.bodies[outside].append(ScanLoop(scan, self.bodies[scan]))
         for position, state in enumerate(scan.states):
-            if Scanned(scan, position) in self.readers:
-                copy(state, Scanned(scan, position), outside, "last state")
-
-
-def _reads(node: Node, nests: Mapping[Stage, Nest]) -> set[Tensor] | None:
-    """As `InPlace` takes them; None for a node that does not run by itself."""
-    match node:
-        case Stage():
-            return {load.tensor for load in nests[node].loads} if node in nests else None
-        case Scatter() | Sort():
-            roots = expressions_of(node)[isinstance(node, Scatter) and bool(whole_of(node.initial, node.axes)) :]
-        case Scan():
-            roots = tuple(root for held in node.children for root in expressions_of(held))
-        case _:
-            return None
-    return {load.tensor for load in traverse.loads(*roots)}
+            if (final := Scanned(scan, position)) in self.readers and final not in self.updates.replaces:
+                copy(state, final, outside, "last state")

@@ -321,7 +321,7 @@ class Scatter(Tensor):
         self.dtype, self.children = self.body.dtype, (self.initial, *self.subscripts, self.body)
         self.shape = tuple([axis.extent for axis in self.axes])
 
-    def rebuilt(self, children: Sequence[Any]) -> Node:
+    def rebuilt(self, children: Sequence[Any]) -> Scatter:
         return Scatter(self.axes, children[0], self.over, tuple(children[1:-1]), self.combiner, children[-1])
 
 
@@ -344,6 +344,32 @@ class Sort(Tensor):
 
     def rebuilt(self, children: Sequence[Any]) -> Node:
         return Sort(self.axes, self.along, self.count, *children)
+
+
+@dataclass(eq=False, repr=False)
+class Carry(Expr):
+    """What a `Recurrence` carries into its current step."""
+
+    dtype: DType
+    reads = True
+
+
+@dataclass(eq=False, repr=False)
+class Recurrence(Tensor):
+    """A scan with one number for its state, at each point of `axes`. Its last dimension is the steps, `along`."""
+
+    axes: tuple[Axis, ...]
+    along: Axis
+    emitted: Expr
+    initial: Expr
+    updated: Expr
+
+    def __post_init__(self) -> None:
+        self.dtype, self.children = self.emitted.dtype, (self.emitted, self.initial, self.updated)
+        self.shape = tuple([axis.extent for axis in (*self.axes, self.along)])
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Recurrence(self.axes, self.along, *children)
 
 
 @dataclass(eq=False, repr=False)
@@ -389,8 +415,8 @@ class While(Scan):
 
 
 @dataclass(eq=False, repr=False)
-class Sweep(Scan):
-    """A scan whose steps have extents that data decides. Each of `sizes` has the value of one of the first states."""
+class Sweep(While):
+    """A loop whose steps have extents that data decides. Each of `sizes` has the value of one of the first states."""
 
     sizes: tuple[Size, ...]
 

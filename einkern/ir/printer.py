@@ -9,12 +9,14 @@ from einkern.ir.nodes import (
     Apply,
     Array,
     Axis,
+    Carry,
     Const,
     Expr,
     Extent,
     Load,
     Node,
     Program,
+    Recurrence,
     Reduce,
     Scan,
     Scanned,
@@ -160,6 +162,9 @@ class _Printer:
             case Sort(axes, along, count, key):
                 head = f"{name}[{self._ranges(axes)}]: {node.dtype} = first {self._extents([count])}"
                 self.line(f"{head} of sort({self._ranges([along])}) by {self._text(key)}")
+            case Recurrence(axes, along, emitted, initial, updated):
+                head = f"{name}[{self._ranges((*axes, along))}]: {node.dtype} = {self._text(emitted)}"
+                self.line(f"{head}, with carry from {self._text(initial)} to {self._text(updated)}")
             case Scan(step, length, states, initial, updated, emitted):
                 carried = zip(states, initial, updated, strict=True)
                 parts = ["{} from {} to {}".format(*map(self._name, triple)) for triple in carried]
@@ -196,6 +201,8 @@ class _Printer:
                 return f"shuffle({self._list(sources)}; {' '.join(map(str, picks))})", _ATOM
             case loops.Lanes(values):
                 return f"<{' '.join(map(str, values))}>", _ATOM
+            case Carry():
+                return "carry", _ATOM
         return self._name(node), _ATOM
 
     def _affine(self, node: Affine) -> str:

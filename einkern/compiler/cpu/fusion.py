@@ -20,7 +20,7 @@ from einkern.compiler.measures import elements, known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import traverse
-from einkern.ir.nodes import Sweep, Tensor, While
+from einkern.ir.nodes import Tensor, While
 
 Item: TypeAlias = Group | ScanLoop[Group]
 
@@ -76,7 +76,7 @@ class _Fuser:
 
     def _loop(self, loop: ScanLoop[Nest]) -> Item:
         cycle = ScanLoop(loop.scan, _Fuser(self.blocker, set()).run(loop.body))
-        whole = None if isinstance(loop.scan, While | Sweep) else as_one_group(loop)
+        whole = None if isinstance(loop.scan, While) else as_one_group(loop)
         if whole is None:
             return cycle
         whole = self.blocker.best(whole)

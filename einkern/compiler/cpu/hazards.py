@@ -20,7 +20,7 @@ def overlaps(group: Group, writer: int, output: Array, storage: Storage) -> Iter
                 yield (
                     source,
                     position == writer
-                    and not reader.nest.ordering
+                    and not reader.nest.whole
                     and _same_element(load, source, output, reader.nest, storage),
                 )
             elif max(group.counts, default=1) > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from einkern import progress
 from einkern.compiler.arena import Lifetimes, lay_out, use
-from einkern.compiler.cpu import hazards
+from einkern.compiler.cpu import hazards, recurrences
 from einkern.compiler.cpu.blocking import Blocker
 from einkern.compiler.cpu.bounds import Interval
 from einkern.compiler.cpu.fusion import Item, fuse
@@ -88,11 +88,11 @@ class _KernelWriter:
         private = {member.nest.tensor: member.written for member in group.members if not member.stored}
         self.spans = {tensor: list(map(self.tasks.span, region, tensor.shape)) for tensor, region in private.items()}
         self.shapes = {tensor: tuple(span.room for span in spans) for tensor, spans in self.spans.items()}
-        self.sorts = {member.nest: RadixSort(member.nest) for member in group.members if member.nest.ordering}
+        self.sorts = {member.nest: RadixSort(member.nest) for member in group.members if member.nest.role == "sort"}
         lifetimes: Lifetimes = {}
         for time, member in enumerate(group.members):
             use(lifetimes, (tensor for tensor in tensors_of([member.nest]) if tensor in private), time)
-            for table in self.sorts[member.nest].tables if member.nest.ordering else ():
+            for table in self.sorts[member.nest].tables if member.nest in self.sorts else ():
                 use(lifetimes, [table], time)
                 self.spans[table] = [self.tasks.span(Interval.whole(size), size) for size in table.shape]
                 self.shapes[table] = table.shape
@@ -124,8 +124,10 @@ class _KernelWriter:
         writer = Microkernel(nest, self._locate, self.target, distances, streaming, prefetch)
 
         def loops(starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
-            if len(starts) == len(nest.axes) and nest.ordering:
+            if len(starts) == len(nest.axes) and nest.role == "sort":
                 return self.sorts[member.nest].write(writer.value, starts, self._locate, self.target)
+            if len(starts) == len(nest.axes) and nest.role == "recurrence":
+                return recurrences.write(writer, *writer.tile(starts, sizes, active))
             if len(starts) == len(nest.axes):
                 return writer.write(starts, sizes, active)
             axis = nest.axes[len(starts)]
@@ -149,7 +151,7 @@ def _through(nest: Nest, axis: Axis, span: Span, piece: Piece) -> Block:
     if axis is not nest.tile.vector:
         return in_even_tiles(name, span, size, piece) if nest.reuses else in_tiles(name, span, size, 1, piece)
     start, count = affine.extent(span.start), affine.quotient(span.length, size)
-    if nest.reduction or not (isinstance(start, int) and isinstance(count, int)):
+    if nest.reduction or nest.whole or not (isinstance(start, int) and isinstance(count, int)):
         return in_tiles(name, span, size, lanes, piece)
     plain = plain_tiles(nest.value, axis, start, size, count)
     parts = (range(plain.start), plain, range(plain.stop, count))

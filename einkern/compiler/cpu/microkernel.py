@@ -55,23 +55,26 @@ class Microkernel:
     ) -> None:
         self.nest, self.locate, self.target = nest, locate, target
         self.distances, self.streaming, self.prefetch = distances, streaming, prefetch
-        self.value = self._expand(nest.value)
-        self.subscripts = [self._expand(subscript) for subscript in nest.subscripts]
-        self.gathers = [load for load in map(self._expand, gathered_ahead(nest, target)) if isinstance(load, Load)]
+        self.value = self.expanded(nest.value)
+        self.subscripts = [self.expanded(subscript) for subscript in nest.subscripts]
+        self.gathers = [load for load in map(self.expanded, gathered_ahead(nest, target)) if isinstance(load, Load)]
         if nest.reduction:
             body = nest.reduction.body
             is_product = isinstance(body, Apply) and body.op == "mul" and body.dtype.is_float
             fuses = is_product and nest.reduction.combiner == "add"
-            self.terms = [self._expand(term) for term in (body.operands if fuses else (body,))]
+            self.terms = [self.expanded(term) for term in (body.operands if fuses else (body,))]
 
-    def write(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
+    def tile(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> tuple[Values, Vectoriser]:
         """The tile that covers `sizes[axis]` values of each axis from `starts[axis]` on, but only `active` lanes."""
         nest, tile = self.nest, self.nest.tile
         local = {axis: Axis(axis.name, size) for axis, size in sizes.items() if size > 1 or axis is tile.vector}
         values = {axis: affine.add(start, local.get(axis, 0)) for axis, start in starts.items()}
         rows = tuple(local[axis] for axis in nest.axes if axis in local and axis is not tile.vector)
         lane = local.get(tile.vector) if tile.vector else None
-        vectors = Vectoriser(rows, lane, tile.lanes if lane else 1, self.locate, self.target, active)
+        return values, Vectoriser(rows, lane, tile.lanes if lane else 1, self.locate, self.target, active)
+
+    def write(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
+        nest, tile, (values, vectors) = self.nest, self.nest.tile, self.tile(starts, sizes, active)
 
         statements: Block = ()
         value = traverse.substitute(self.value, values)
@@ -113,7 +116,7 @@ class Microkernel:
 
     def with_stop(self, axis: Axis, values: Values, body: Callable[[Expr], Block]) -> Block:
         """`body(length)`, for the length that the range of `axis` has at `values`."""
-        stop = self._expand(traverse.substitute(self.nest.stops[axis], values))
+        stop = self.expanded(traverse.substitute(self.nest.stops[axis], values))
         scalars = Vectoriser((), None, 1, self.locate, self.target)
         return (*self.inner_loops([stop], scalars), *let(f"{axis.name}_stop", scalars.evaluate(stop)[0], body))
 
@@ -138,7 +141,7 @@ class Microkernel:
                 vectors.adopt(node, totals)
         return statements
 
-    def _expand(self, root: Expr) -> Expr:
+    def expanded(self, root: Expr) -> Expr:
         """Divisions of indices stay as they are, since most cancel within a tile."""
 
         def rule(node: Expr, _: Expr) -> Expr | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einkern.compiler import costs
+from einkern.compiler.cpu import recurrences
 from einkern.compiler.cpu.peeling import stopping_early
 from einkern.compiler.cpu.repacking import takes_panel, takes_rows
 from einkern.compiler.cpu.sorting import sorting_cycles
@@ -43,10 +44,15 @@ class Planner(Sequencer):
         storage, nest = self.storage, stopping_early(nest)
         if scope:
             nest = nest.replacing({load: self._step_first(load, scope) for load in nest.loads})
-        if (nest.ordering or not nest.movable) and not storage.is_settled(nest.tensor):
+        if (nest.whole or not nest.movable) and not storage.is_settled(nest.tensor):
             storage.layouts[nest.tensor] = storage.layout(nest.tensor)
-        if nest.ordering:
-            return super().add(replace(nest, cycles=sorting_cycles(nest)), scope)
+        if nest.whole:
+            return super().add(
+                replace(nest, cycles=sorting_cycles(nest))
+                if nest.role == "sort"
+                else recurrences.tiled(nest, self.target),
+                scope,
+            )
         operands = [self._operands(nest, nest.value, nest.axes)]
         if nest.reduction:
             operands.append(self._operands(nest, nest.reduction.body, nest.axes + nest.over))

@@ -22,20 +22,20 @@ _SKIPPED = 16  # keys that one test throws out together
 
 
 def sorting_cycles(nest: Nest) -> float:
-    assert nest.ordering
-    return volume(nest.axes) * (length(nest.ordering.along) + costs.SORT_START + costs.SORTING * _sorted_keys(nest))
+    assert nest.whole
+    return volume(nest.axes) * (length(nest.whole.along) + costs.SORT_START + costs.SORTING * _sorted_keys(nest))
 
 
 def _sorted_keys(nest: Nest) -> int:
-    assert nest.ordering
-    most = length(nest.ordering.along)
-    return most if isinstance(nest.ordering.bound, Const) else min(5 * known(nest.tensor.shape[-1]), most)
+    assert nest.whole
+    most = length(nest.whole.along)
+    return most if isinstance(nest.whole.others[0], Const) else min(5 * known(nest.tensor.shape[-1]), most)
 
 
 class RadixSort:
     def __init__(self, nest: Nest) -> None:
-        assert nest.ordering
-        self.nest, self.along, self.bound = nest, nest.ordering.along, nest.ordering.bound
+        assert nest.whole
+        self.nest, self.along, self.bound = nest, nest.whole.along, nest.whole.others[0]
         self.least, greatest = nest.value.bounds
         bits = max((greatest - self.least).bit_length(), 1)
         self.passes = ceil_div(bits, min(max(_sorted_keys(nest).bit_length() - 4, 6), 11))

@@ -15,9 +15,9 @@ from einkern.compiler.measures import (
     known,
     length,
     nominal_stride,
+    origin_of,
     total_instructions,
     volume,
-    whole_of,
 )
 from einkern.compiler.passes import Distinct
 from einkern.ir import affine, build, traverse
@@ -30,17 +30,21 @@ from einkern.ir.nodes import (
     Load,
     Node,
     Program,
+    Recurrence,
     Scan,
+    Scanned,
     Scatter,
     Stage,
     Symbol,
     Tensor,
+    While,
 )
 from einkern.ir.traverse import zero_outside
 
 # An axis splits by less than this only to expose reuse in a reduction, or to follow one that it may finish.
 # Otherwise the pieces are too short for a vector, and a shuffle or a scalar does the dividing.
 _SHORTEST_ROW = 8
+_UNSHAPED = Scatter | Recurrence | Scanned  # these keep their axes, and can write an output themselves
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,7 @@ def normalise_axes(program: Program) -> Program:
     for result, output in zip(program.results, program.outputs, strict=True):
         if elements(result):
             result, output = _without_copies(result, output, outputs)
-            is_own = isinstance(result, Stage | Scatter) and result not in outputs
+            is_own = isinstance(result, Stage | _UNSHAPED) and result not in outputs
             outputs[result if is_own else Distinct.like(build.copy_of(result))] = output
     reshaped: dict[Node, Reshaped] = {}
 
@@ -140,21 +144,23 @@ def normalise_axes(program: Program) -> Program:
         elif isinstance(node, Load) and isinstance(original, Load) and original.tensor in reshaped:
             return reshaped[original.tensor].load(node.subscripts, node.guarded)
         elif isinstance(original, Scan):
-            updates = range(len(original.states), 2 * len(original.states))
+            count = len(original.states)
             pairs = enumerate(zip(original.children, node.children, strict=True))
-            return traverse.with_children(original, [view(*pair, stored=n in updates) for n, pair in pairs])
+            return traverse.with_children(
+                original,
+                [view(*pair, n < count and isinstance(original, While), count <= n < 2 * count) for n, pair in pairs],
+            )
         return None
 
-    def view(original: Node, tensor: Node, stored: bool) -> Stage:
+    def view(original: Node, tensor: Node, is_computed: bool, is_next: bool) -> Stage:
         """What a scan holds keeps its shape. A next state must be computed before it is copied into place."""
         assert isinstance(tensor, Tensor)
-        is_update = (
-            isinstance(tensor, Stage) and not tensor.over and isinstance(whole_of(tensor.body, tensor.axes), Scatter)
-        )
-        if isinstance(tensor, Stage) and not (
-            (stored and not is_update) or tensor.over or total_instructions(tensor.body)
-        ):
-            return Distinct.like(tensor)
+        if isinstance(tensor, Stage) and not tensor.over:
+            is_view = (
+                isinstance(origin_of(tensor), Scatter | Scanned) if is_next else not total_instructions(tensor.body)
+            )
+            if is_view or is_computed:
+                return Distinct.like(tensor)
         axes = build.fresh_axes(tensor.shape)
         body = reshaped[original].load(axes) if original in reshaped else build.load(tensor, axes)
         return Distinct(axes, (), None, body)
@@ -162,7 +168,7 @@ def normalise_axes(program: Program) -> Program:
     results: list[Tensor] = []
     views = []
     for (result, output), new in zip(outputs.items(), traverse.rewrite(list(outputs), rule), strict=True):
-        if isinstance(result, Scatter):
+        if not isinstance(result, Stage):
             results.append(new)
             views.append(output)
             continue
@@ -174,10 +180,9 @@ def normalise_axes(program: Program) -> Program:
 
 def _without_copies(result: Tensor, output: Array, taken: Container[Tensor]) -> tuple[Tensor, Array]:
     """If `result` only transposes another stage, that stage and a view of the output that it can write."""
-    if isinstance(result, Stage) and not result.over:
-        update = whole_of(result.body, result.axes)
-        if isinstance(update, Scatter) and update not in taken:
-            return update, output
+    origin = origin_of(result) if isinstance(result, Stage) else None
+    if isinstance(origin, _UNSHAPED) and origin not in taken and (not isinstance(origin, Scanned) or origin.is_final):
+        return origin, output
     load = copied_by(result)
     if not (load and isinstance(result, Stage) and isinstance(source := load.tensor, Stage)) or source in taken:
         return result, output

@@ -1,11 +1,9 @@
 """Gives each scan a loop of its own."""
 
-from collections.abc import Callable, Sequence
-
 from einkern.compiler.passes import local_pass
 from einkern.ir import build, traverse
 from einkern.ir.dtypes import BOOL
-from einkern.ir.nodes import Expr, Load, LoopCounter, Node, Scan, Scanned, Stage, State, Tensor, While
+from einkern.ir.nodes import Load, LoopCounter, Node, Scan, Stage, State, Tensor, While
 
 
 @local_pass
@@ -43,15 +41,3 @@ def _with_flag(loop: While) -> While:
         (*updated, anywhere(updated[-1])),
         (),
     )
-
-
-def unless(works: Expr, fast: Sequence[Tensor], slow: Callable[[Expr], Sequence[Tensor]]) -> list[Tensor]:
-    """`fast`, or if that does not work, the tensors that `slow(true)` gives: a while loop of one step or none.
-
-    Only what depends on that `true` lies in the loop, and so costs nothing where it is not needed.
-    """
-    flag, step = State(BOOL, ()), LoopCounter("retry", (0, 0))
-    states = (*(State(tensor.dtype, tensor.shape) for tensor in fast), flag)
-    initial = (*map(build.copy_of, fast), build.elementwise((), build.apply("not", works)))
-    updated = (*map(build.copy_of, slow(Load(flag, (), False))), build.elementwise((), build.FALSE))
-    return [Scanned(While(step, 1, states, initial, updated, ()), position) for position in range(len(fast))]

@@ -12,14 +12,40 @@ has had, so a long one that is not sorted adds in float64 and rounds once.
 import math
 
 from einkern.compiler import costs
-from einkern.compiler.measures import LONGEST_CONTRACTION, distinct_axes, elements, is_static, length, volume, whole_of
+from einkern.compiler.measures import (
+    LONGEST_CONTRACTION,
+    distinct_axes,
+    elements,
+    is_static,
+    length,
+    origin_of,
+    readers,
+    volume,
+    whole_of,
+)
 from einkern.compiler.passes import local_pass, rewritten, stored
+from einkern.compiler.passes.disjoint_ranges import over_positions
 from einkern.compiler.passes.segments import Segments
 from einkern.compiler.passes.split_reductions import in_parts
-from einkern.ir import affine, build, ranges, traverse
+from einkern.ir import affine, build, control, ranges, traverse
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 from einkern.ir.interpreter import interpret
-from einkern.ir.nodes import Array, Expr, Load, Node, Program, Scan, Scatter, Sort, Stage, State, Symbol, Tensor, Within
+from einkern.ir.nodes import (
+    Apply,
+    Array,
+    Expr,
+    Load,
+    Node,
+    Program,
+    Scan,
+    Scanned,
+    Scatter,
+    Stage,
+    State,
+    Symbol,
+    Tensor,
+    Within,
+)
 
 _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
@@ -30,8 +56,8 @@ def gather_sparse_scatters(program: Program) -> Program:
         *program.results,
         *(t for node in traverse.nodes(*program.results) if isinstance(node, Scan) for t in node.updated),
     ]
-    chains = [_versions(whole_of(end.body, end.axes)) for end in ends if isinstance(end, Stage) and not end.over]
-    in_place = {version for chain in chains if isinstance(chain[-1], Array | State) for version in chain}
+    chains = [_versions(origin_of(end)) for end in ends]
+    in_place = {version for chain in chains if isinstance(chain[-1], Array | State | Scanned) for version in chain}
     return rewritten(
         program, lambda node, old: _as_selection(node) if isinstance(node, Scatter) and old not in in_place else None
     )
@@ -39,7 +65,61 @@ def gather_sparse_scatters(program: Program) -> Program:
 
 @local_pass
 def arrange_scatters(node: Node) -> Node | None:
-    return arranged(node, costs.MOST_BINS, costs.WIDE_ROW) if isinstance(node, Scatter) else None
+    if not isinstance(node, Scatter):
+        return None
+    is_large = volume(node.over) >= 2 * costs.TASK_POINTS
+    if not (is_large and _is_long(node) and (found := over_positions(node))):
+        return _arranged_on_cpu(node)
+    (works, dense), (spans, term) = found, ranges.unwrap(node.body)
+
+    def overlapping(true: Expr) -> list[Tensor]:
+        body = ranges.within([span._replace(valid=build.apply("and", span.valid, true)) for span in spans], term)
+        return [_arranged_on_cpu(node.rebuilt([*node.children[:-1], body]))]
+
+    return control.unless(works, [_as_selection(dense) or _arranged_on_cpu(dense)], overlapping)[0]
+
+
+def _arranged_on_cpu(scatter: Scatter) -> Tensor:
+    return arranged(scatter, costs.MOST_BINS, costs.WIDE_ROW) or scatter
+
+
+def update_halves(program: Program) -> Program:
+    """A few updates of a half tensor are combined in float32 and then set, so that the rest of it is not converted."""
+    used_by = readers(program.results)
+
+    def rule(node: Node, original: Node) -> Node | None:
+        match node, original:
+            case Stage(axes, (), None, Apply("cast", (Load(Scatter() as scatter) as load,), dtype)), Stage(
+                body=Apply(args=(Load(old),))
+            ):
+                widened = (
+                    scatter.initial.operands[0]
+                    if isinstance(scatter.initial, Apply) and scatter.initial.op == "cast"
+                    else None
+                )
+                half = widened and whole_of(widened, scatter.axes)
+                is_few = not isinstance(scatter.body, Within) and 0 < costs.SPARSE * volume(scatter.over) < elements(
+                    scatter
+                )
+                if (
+                    half
+                    and widened
+                    and half.dtype is dtype
+                    and is_few
+                    and whole_of(load, axes)
+                    and len(used_by[old]) == 1
+                    and scatter.combiner != "set"
+                ):
+                    once = scatter if set(scatter.over) == set(distinct_axes(scatter)) else Segments(scatter).by_run()
+                    total = build.apply(
+                        scatter.combiner, build.cast(build.load(half, once.subscripts, True), scatter.dtype), once.body
+                    )
+                    return build.copy_of(
+                        Scatter(once.axes, widened, once.over, once.subscripts, "set", build.cast(total, dtype))
+                    )
+        return None
+
+    return rewritten(program, rule)
 
 
 @local_pass
@@ -60,7 +140,7 @@ def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None
     terms, points = volume(axis for axis in scatter.over if axis not in apart), volume(scatter.over)
     if terms <= 1 or not points or not elements(scatter) or scatter.combiner == "set":
         return None
-    is_long = scatter.combiner == "add" and scatter.dtype is FLOAT32 and _most_terms(scatter) > LONGEST_CONTRACTION
+    is_long = _is_long(scatter)
     is_large = max(points, elements(scatter) * is_long) >= 2 * costs.TASK_POINTS
     if is_large and not isinstance(scatter.body, Within):
         segments = Segments(scatter)
@@ -90,7 +170,7 @@ def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None
 def _versions(tensor: Tensor | None) -> list[Tensor | None]:
     """`tensor`, the tensor that it is an update of, and so on."""
     chain = [tensor]
-    while isinstance(last := chain[-1], Scatter) and (earlier := whole_of(last.initial, last.axes)):
+    while isinstance(last := chain[-1], Scatter) and (earlier := origin_of(last)):
         chain.append(earlier)
     return chain
 
@@ -105,8 +185,15 @@ def _as_selection(scatter: Scatter) -> Stage | None:
     hit = build.all_of(build.apply("eq", *pair) for pair in zip(scatter.axes, places, strict=True))
     term = traverse.substitute(scatter.body, values)
     if scatter.combiner == "set":
-        return build.elementwise(scatter.axes, build.where(hit, term, scatter.initial))
+        wide = FLOAT32 if scatter.dtype.is_half else scatter.dtype
+        chosen = build.where(hit, build.cast(term, wide), build.cast(scatter.initial, wide))
+        return build.elementwise(scatter.axes, build.cast(chosen, scatter.dtype))
     return build.onto_initial(scatter, build.where(hit, term, build.identity(scatter.combiner, scatter.dtype)))
+
+
+def _is_long(scatter: Scatter) -> bool:
+    is_sum = scatter.combiner == "add" and scatter.dtype is FLOAT32
+    return is_sum and set(scatter.over) != set(distinct_axes(scatter)) and _most_terms(scatter) > LONGEST_CONTRACTION
 
 
 def _most_terms(scatter: Scatter) -> int:
@@ -114,9 +201,6 @@ def _most_terms(scatter: Scatter) -> int:
     extents = {axis: affine.greatest(axis.extent) for axis in scatter.over}
     free = list(extents)
     for subscript in sorted(scatter.subscripts, key=lambda subscript: len(subscript.axes)):
-        if isinstance(subscript, Load) and isinstance(subscript.tensor, Sort):  # a row of positions has none twice
-            rows, place = subscript.subscripts[:-1], subscript.subscripts[-1]
-            subscript = place if all(row in scatter.subscripts for row in rows) else subscript
         if linear := [axis for axis in free if affine.coefficient(subscript, axis)]:
             pivot = max(linear, key=extents.__getitem__)
             free = [axis for axis in free if axis not in subscript.axes]

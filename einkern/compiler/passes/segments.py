@@ -6,11 +6,43 @@
 Each place is then a sum like any other: it has its own task, accumulators in registers, and blocked additions.
 """
 
-from einkern.compiler.measures import extent_of, has_reuse, known
+from collections.abc import Sequence
+
+from einkern.compiler.measures import extent_of, known
 from einkern.compiler.passes import stored
 from einkern.ir import affine, build, ordering, ranges, traverse
 from einkern.ir.dtypes import INT32, INT64
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Ragged, Scatter, Stage, Tensor
+
+
+class Sorted:
+    """The points of `axes` in order of their keys. A key numbers one of `places`, or is one more than the last."""
+
+    def __init__(self, axes: Sequence[Axis], subscripts: Sequence[Expr], places: Sequence[Axis]) -> None:
+        self.axes, self.point, self.last = axes, Axis("point", extent_of(axes)), extent_of(places)
+        chosen = [traverse.substitute(subscript, build.unravel(self.point, axes)) for subscript in subscripts]
+        lands = build.inside(chosen, [place.extent for place in places])
+        self.dtype = INT32 if affine.greatest(self.last) < INT32.limits[1] else INT64
+        key = build.cast(build.where(lands, build.ravel(chosen, places), affine.index(self.last)), self.dtype)
+        self.key = build.clamp(
+            build.cast(stored(key, [self.point]), INT64), 0, self.last
+        )  # shows how few digits it has
+        self.order = ordering.sort((), self.point, self.point.extent, build.cast(self.key, self.dtype))
+
+    def at(self, value: Expr, rank: Expr) -> Expr:
+        """`value` at the point with this rank."""
+        return traverse.substitute(value, build.unravel(Load(self.order, (rank,), False), self.axes))
+
+    def key_at(self, rank: Expr) -> Expr:
+        return traverse.substitute(self.key, {self.point: Load(self.order, (rank,), False)})
+
+    def counts(self) -> Tensor:
+        return build.scatter([affine.extent(affine.add(self.last, 1))], [self.point], [self.key], affine.index(1))
+
+    def starts(self) -> Tensor:
+        """The first rank with each key. The ranks are written from the last to the first."""
+        rank = affine.subtract(affine.add(self.point.extent, -1), self.point)
+        return Scatter(build.fresh_axes([self.last]), affine.index(0), (self.point,), (self.key_at(rank),), "set", rank)
 
 
 class Segments:
@@ -24,30 +56,21 @@ class Segments:
             if isinstance(at, Axis) and at.extent == own.extent and sum(at in other.axes for other in subscripts) == 1
         }
         self.dims = [dim for dim, at in enumerate(subscripts) if at not in self.row]
-        self.keyed = [axis for axis in scatter.over if axis not in self.row]
         self.places = [scatter.axes[dim] for dim in self.dims]
-        self.point, count = Axis("point", extent_of(self.keyed)), extent_of(self.places)
-        chosen = [traverse.substitute(subscripts[dim], build.unravel(self.point, self.keyed)) for dim in self.dims]
-        lands = build.inside(chosen, [place.extent for place in self.places])
-        key = build.clamp(build.where(lands, build.ravel(chosen, self.places), affine.index(count)), 0, count)
-        narrow = build.cast(key, INT32 if affine.greatest(count) < INT32.limits[1] else INT64)
-        self.key = build.clamp(build.cast(stored(narrow, [self.point]), INT64), 0, count)  # shows how few digits it has
-        self.order = ordering.sort((), self.point, self.point.extent, build.cast(self.key, narrow.dtype))
-        self.sorted_key = traverse.substitute(self.key, {self.point: Load(self.order, (self.point,), False)})
+        keyed = [axis for axis in scatter.over if axis not in self.row]
+        self.sorted = Sorted(keyed, [subscripts[dim] for dim in self.dims], self.places)
 
     def by_place(self) -> Tensor:
         """Every place looks up its run."""
-        point, shape, flat = self.point, [extent_of(self.places)], [build.ravel(self.places, self.places)]
-        starts = build.scatter(shape, [point], [self.sorted_key], point, "minimum")
-        counts = build.scatter(shape, [point], [self.key], affine.index(1))
-        totals = self._totals(self.places, build.load(starts, flat), build.load(counts, flat), known(shape[0]))
-        subscripts = (*self.places, *self.row.values())
-        return build.onto_initial(self.scatter, Load(totals, subscripts, False))
+        key = [build.ravel(self.places, self.places)]
+        start, count = (build.load(table, key) for table in (self.sorted.starts(), self.sorted.counts()))
+        totals = self._totals(self.places, start, count, known(self.sorted.last))
+        return build.onto_initial(self.scatter, Load(totals, (*self.places, *self.row.values()), False))
 
-    def by_run(self) -> Tensor:
+    def by_run(self) -> Scatter:
         """Every run writes once to its place, so the places that get nothing cost nothing."""
-        point, scatter = self.point, self.scatter
-        key = stored(self.sorted_key, [point])
+        point, scatter = self.sorted.point, self.scatter
+        key = stored(self.sorted.key_at(point), [point])
 
         def key_at(at: Expr) -> Expr:
             return traverse.guard_loads(traverse.substitute(key, {point: at}))
@@ -59,22 +82,20 @@ class Segments:
         totals = self._totals([point], point, count, known(point.extent))
         subscripts = list(scatter.subscripts)
         for dim in self.dims:
-            subscripts[dim] = build.where(begins, self._at(subscripts[dim], point), affine.index(-1))
+            subscripts[dim] = build.where(begins, self.sorted.at(subscripts[dim], point), affine.index(-1))
         total = Load(totals, totals.axes, False)
         return Scatter(scatter.axes, scatter.initial, totals.axes, tuple(subscripts), scatter.combiner, total)
 
     def _totals(self, runs: list[Axis], start: Expr, count: Expr, how_many: int) -> Stage:
-        scatter, point = self.scatter, self.point
+        scatter, point = self.scatter, self.sorted.point
         assert scatter.combiner != "set"
         step = Axis("run", Ragged.about("run", max(known(point.extent) // how_many, 2)))
-        term = self._at(scatter.body, point)
+        term = self.sorted.at(scatter.body, point)
         match term:
-            case Apply("mul", factors) if has_reuse(scatter.body, scatter.over):
-                term = build.apply("mul", *(stored(factor, [point, *self.row]) for factor in factors))  # packed
+            case Apply("mul", factors) if all(
+                not factor.axes.issuperset(self.row) and not factor.axes.isdisjoint(self.row) for factor in factors
+            ):
+                term = build.apply("mul", *(stored(factor, [point, *self.row]) for factor in factors))  # a contraction
         body = traverse.substitute(term, {point: affine.add(start, step)})
         span = ranges.Range(step, start, build.clamp(count, 0, point.extent))
         return Stage((*runs, *self.row), (step,), scatter.combiner, ranges.within([span], body))
-
-    def _at(self, value: Expr, rank: Expr) -> Expr:
-        """`value` at the point with this rank in the order."""
-        return traverse.substitute(value, build.unravel(Load(self.order, (rank,), False), self.keyed))

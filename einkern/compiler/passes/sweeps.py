@@ -15,13 +15,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 from einkern.compiler import costs
 from einkern.compiler.measures import elements, expressions_of, has_reuse, length, readers, volume
 from einkern.compiler.passes import stored
-from einkern.compiler.passes.scans import unless
-from einkern.ir import affine, build, ranges, traverse
+from einkern.ir import affine, build, control, ranges, traverse
 from einkern.ir.dtypes import INT32, INT64
 from einkern.ir.nodes import (
     Apply,
@@ -33,12 +32,9 @@ from einkern.ir.nodes import (
     LoopCounter,
     Node,
     Program,
-    Scanned,
     Scatter,
     Size,
     Stage,
-    State,
-    Sweep,
     Tensor,
     Within,
 )
@@ -175,12 +171,12 @@ class _Family:
             m
             for m in members
             if not ranges.is_ragged(m) and any(user not in members or m not in _sources(user) for user in used_by[m])
-        ]  # type: ignore[arg-type]
+        ]
         totals: Sequence[Tensor] = block.sweep(members, exits, self.roles)
         if block.blocked:
             risky = [total for total in totals if total.dtype.is_float]
             works = build.all_of([block.is_efficient, *map(_has_no_nan, risky)])
-            totals = unless(works, totals, partial(self._as_written, members, exits))
+            totals = control.unless(works, totals, partial(self._as_written, members, exits))
         return {old: _finished(old, total) for old, total in zip(exits, totals, strict=True)}
 
     def _as_written(self, members: Sequence[Member], exits: Sequence[Member], true: Expr) -> list[Tensor]:
@@ -257,20 +253,17 @@ class _Block:
         width = build.where(build.apply("lt", low, high), build.apply("sub", high, low), affine.index(0))
         waste = affine.combine([(width, height), (over_rows("add", count), -costs.SWEPT_WASTE)])
         fits = build.inside([width], [affine.add(most, 1)])
-        self.is_efficient = (
-            build.all_of(
-                [
-                    build.apply("le", Load(Stage((), (which,), "add", waste), (), False), affine.index(0)),
-                    Load(Stage((), (which,), "minimum", fits), (), False),
-                ]
-            )
-            if self.blocked
-            else fits
+        tests = Stage((), (which,), "add", waste), Stage((), (which,), "minimum", fits)
+        self.is_efficient = build.apply(
+            "and", build.apply("le", Load(tests[0], (), False), affine.index(0)), Load(tests[1], (), False)
         )
+        if not self.blocked:
+            self.is_efficient, width, low = (
+                build.TRUE,
+                *(traverse.substitute(end, {self.row: affine.index(0)}) for end in (count, start)),
+            )
         self.origin: Expr = self.low if span.start.axes or span.start.reads else span.start
-        self.tables = [
-            build.elementwise([which], value) for value in (build.where(self.is_efficient, width, affine.index(0)), low)
-        ]
+        self.tables = {self.width: build.elementwise([which], width), self.low: build.elementwise([which], low)}
 
     @staticmethod
     def of(span: Range, rows: Sequence[Axis], members: Sequence[Member]) -> "_Block | None":
@@ -326,24 +319,23 @@ class _Block:
         return start, build.where(exists, count, affine.index(0))
 
     def sweep(self, members: Sequence[Member], exits: Sequence[Member], roles: dict[Tensor, Roles]) -> list[Tensor]:
-        sizes = [State(INT64, ()) for _ in self.tables]
-        initial = [build.elementwise((), build.load(table, [affine.index(0)], True)) for table in self.tables]
-        updated = [build.elementwise((), build.load(table, [affine.add(self.step, 1)], True)) for table in self.tables]
-        states, blocks = list(sizes), dict[Tensor, tuple[Stage, list[int]]]()
+        blocks, writes = dict[Tensor, tuple[Stage, list[int]]](), []
         for member in members:
             block, places = self._block(member, roles.get(member) or {row: row for row in self.rows}, blocks)
             if member in exits:
-                states.append(state := State(member.dtype, member.shape))
-                combiner = "set" if member in roles else _combiner(member)
-                first = build.const(0, member.dtype) if combiner == "set" else build.identity(combiner, member.dtype)
-                axes = build.fresh_axes(member.shape)
-                initial.append(build.elementwise(axes, first))
-                written = Scatter(
-                    axes, build.load(state, axes), block.axes, places, combiner, build.load(block, block.axes)
+                element, axes = build.load(block, block.axes), build.fresh_axes(member.shape)
+                rows = Scatter(axes, build.const(0, member.dtype), block.axes, places, "set", element)
+                writes.append(
+                    rows
+                    if member in roles
+                    else build.scatter(member.shape, block.axes, places, element, _combiner(member))
                 )
-                updated.append(build.copy_of(written))
-        loop = Sweep(self.step, self.steps, tuple(states), tuple(initial), tuple(updated), (), (self.width, self.low))
-        return [Scanned(loop, position) for position in range(len(sizes), len(states))]
+        at = affine.index(0), affine.add(self.step, 1)
+        sizes = {
+            size: (build.load(table, at[:1], True), build.load(table, at[1:], True))
+            for size, table in self.tables.items()
+        }
+        return control.sweep(self.step, self.steps, sizes, (self.is_efficient, build.TRUE), writes)
 
     def _block(
         self, member: Member, roles: Roles, blocks: dict[Tensor, tuple[Stage, list[int]]]
@@ -397,7 +389,8 @@ class _Block:
         blocks[member] = stage, [dim for dim, axis in enumerate(member.axes) if own.get(axis, axis)]
         return stage, places
 
-    def _masked(self, term: Expr, combiner: Combiner) -> Expr:
+    @cached_property
+    def _inside(self) -> Expr:
         start, count = self._range_at(self.step)
         first = affine.subtract(start, self.origin)
         dtype = INT32 if self.width.bounds[1] < INT32.limits[1] else INT64
@@ -406,7 +399,10 @@ class _Block:
             for end in (first, affine.add(first, count))
         )
         column = build.cast(self.column, dtype)
-        inside = build.apply("and", build.apply("le", first, column), build.apply("lt", column, last))
+        return build.apply("and", build.apply("le", first, column), build.apply("lt", column, last))
+
+    def _masked(self, term: Expr, combiner: Combiner) -> Expr:
+        inside = self._inside
         factors = _factors(term) if combiner == "add" and term.dtype.is_float else [term]
         shared = [factor for factor in factors if not factor.axes >= inside.axes]
         own = [factor for factor in factors if factor not in shared]

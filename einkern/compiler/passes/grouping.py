@@ -1,0 +1,57 @@
+"""A contraction whose operand a subscript chooses, as dense contractions over the rows that choose alike.
+
+y[r, f] = sum(d) x[r, d] * w[ids[r], d, f]    becomes    for each id g, whose rows are order[lo : lo + n]:
+                                                             y[order[lo + j], f] = sum(d) x[order[lo + j], d] * w[g, d, f]
+"""
+
+from einkern.compiler import costs
+from einkern.compiler.measures import extent_of, known, volume
+from einkern.compiler.passes import local_pass
+from einkern.compiler.passes.segments import Sorted
+from einkern.ir import affine, build, control, traverse
+from einkern.ir.nodes import Axis, Load, LoopCounter, Node, Scatter, Size, Stage, Within
+
+
+@local_pass
+def group_rows(node: Node) -> Node | None:
+    if not isinstance(node, Stage) or not node.over or isinstance(node.body, Within):
+        return None
+    for load in traverse.loads(node.body):
+        dims = [dim for dim, at in enumerate(load.subscripts) if at.reads and at.axes]
+        chosen = frozenset[Axis]().union(*(load.subscripts[dim].axes for dim in dims))
+        is_shared = all(chosen.isdisjoint(at.axes) for dim, at in enumerate(load.subscripts) if dim not in dims)
+        if not (dims and is_shared and chosen < set(node.axes) and not load.axes.isdisjoint(node.over)):
+            continue
+        places = build.fresh_axes(load.tensor.shape[dim] for dim in dims)
+        rows = volume(chosen) // max(volume(places), 1)
+        if rows >= costs.GROUPED_ROWS and rows * volume(load.axes - chosen) >= costs.SWEPT_POINTS:
+            return _grouped(node, load, dims, [axis for axis in node.axes if axis in chosen], places)
+    return None
+
+
+def _grouped(stage: Stage, load: Load, dims: list[int], rows: list[Axis], places: tuple[Axis, ...]) -> Stage:
+    by_id = Sorted(rows, [load.subscripts[dim] for dim in dims], places)
+    total, ids = extent_of(rows), extent_of(places)
+    most = affine.greatest(total)
+    low, group = Size("low", (0, most)), Size("group", (0, affine.greatest(ids)))
+    width = Size("rows", (0, most), known(total) // known(ids), total)
+    row, others = Axis("row", width), [axis for axis in stage.axes if axis not in rows]
+    subscripts, chosen = list(load.subscripts), build.unravel(group, places)
+    for dim, place in zip(dims, places, strict=True):
+        subscripts[dim] = chosen[place]  # the last group has the rows whose subscripts are outside
+    body = traverse.replace(stage.body, {load: build.load(load.tensor, subscripts, True)})
+    block = Stage((row, *others), stage.over, stage.combiner, by_id.at(body, affine.add(low, row)))
+    axes = build.fresh_axes((total, *(axis.extent for axis in others)))
+    place = Load(by_id.order, (affine.add(low, row),), False)
+    write = Scatter(
+        axes, build.const(0, stage.dtype), block.axes, (place, *others), "set", build.load(block, block.axes)
+    )
+    starts = affine.index(0), affine.add(low, width)
+    keys = [traverse.guard_loads(by_id.key_at(start)) for start in starts]
+    counts = [build.load(by_id.counts(), [key], True) for key in keys]
+    sizes = {low: starts, group: (keys[0], keys[1]), width: (counts[0], counts[1])}
+    running = [build.apply("lt", start, affine.index(total)) for start in starts]
+    (result,) = control.sweep(
+        LoopCounter("group"), affine.extent(affine.add(ids, 1)), sizes, (running[0], running[1]), [write]
+    )
+    return build.elementwise(stage.axes, build.load(result, (build.ravel(rows, rows), *others)))
