@@ -58,8 +58,8 @@ class Sequencer:
         # The stages that a scan holds are copies to and from its loop, but a first state may be computed in place.
         firsts = {first for node in self.order if isinstance(node, Scan) for first in node.initial}
         self.nests = {s: self._nest(s) for s in stages if s in firsts or not isinstance(self.readers[s][0], Scan)}
-        for stage, nest in list(self.nests.items()):
-            if nest.reduction and nest.reduction.total.tensor is not stage:
+        for nest in list(self.nests.values()):
+            if nest.reduction and nest.reduction.total.tensor is not nest.tensor:
                 del self.nests[nest.reduction.total.tensor]
         running = [node for node in self.order if node not in firsts]
         self.updates = InPlace(

@@ -166,7 +166,11 @@ def _typical(layouts: Layouts, ties: Ties, owner: Place) -> int:
 
 
 def _points(stage: Stage, sizes: Sizes) -> int:
-    elements, terms = (math.prod(formulas.value(a.extent, sizes) for a in axes) for axes in (stage.axes, stage.over))
+    lengths = {
+        a: formulas.typical(a.extent) if a.is_ragged else formulas.value(a.extent, sizes)
+        for a in stage.axes + stage.over
+    }
+    elements, terms = (math.prod(map(lengths.__getitem__, axes)) for axes in (stage.axes, stage.over))
     return elements * (max(terms, 256) if stage.over else 1)
 
 

@@ -7,7 +7,7 @@ from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
 from einkern.ir import affine, build, ranges, scans, traverse
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Symbol, Tensor, in_order
-from einkern.language import extents
+from einkern.language import context, extents
 from einkern.language.finishing import refold
 from einkern.language.ranges import Scope, spans_of
 from einkern.language.sites import Site, here
@@ -49,7 +49,7 @@ class Requirement:
 
     @property
     def needs_data(self) -> bool:
-        return self.holds.reads or self.running.reads or ranges.is_ragged(self.holds)
+        return self.holds.reads or self.running.reads or any(axis.is_ragged for axis in self.domain)
 
     def for_every(self, counter: LoopCounter, time: Axis) -> "Requirement":
         """The same with `time`, which joins the domain, in place of a scan's `counter`."""
@@ -57,7 +57,7 @@ class Requirement:
         return replace(self, holds=holds, witness=witness, domain=self.domain | {time})
 
 
-def require_inside(subscript: Value, size: Extent, where: str) -> bool:
+def require_inside(subscript: Value, size: Extent, where: str, writes: bool = False) -> bool:
     """`subscript` must lie on the axis of this `size` that `where` names.
 
     Says whether it is safe to use even if the check fails, as one is that goes steadily along a range.
@@ -71,16 +71,18 @@ def require_inside(subscript: Value, size: Extent, where: str) -> bool:
         shown = PASSED if found == PASSED + 1 else found  # the two share a code
         if spelled is None:
             return f"the subscript {shown} is outside {where}, of size {size}"
+        remedy = 'mode="drop" to skip such writes' if writes else ".padded(fill)[...] to read beyond the edge"
         culprit = f", with {extents.show_indices(indices)}," if indices else ""
         return (
             f"the subscript {repr(spelled).splitlines()[-1]}{culprit} reaches {shown}, outside {where}, "
-            f"of size {size}. Use .padded(fill)[...] to read beyond the edge, or a shorter ek.index(name, extent)"
+            f"of size {size}. Use {remedy}, or a shorter ek.index(name, extent)"
         )
 
     ragged = [axis for axis in in_order(expr.axes) if axis.is_ragged]
     is_read = all(axis.settled and axis.extent != 0 for axis in (*subscript.free, *subscript.axes))
     if ragged and is_read and (ends := subscript.trace.ranges[ragged[-1]].confine(expr, size)):
-        _require(ends[0], build.apply("keep", ends[1]), subscript, BoundsError, explain)  # no plain sum, for `_outcome`
+        rows = subscript.like(ends[0], free=subscript.free - ragged[-1].axes)
+        _require(ends[0], build.apply("keep", ends[1]), rows, BoundsError, explain)  # no plain sum, for `_outcome`
         return True
     _require(build.inside([expr], [size]), expr, subscript, BoundsError, explain)
     return False
@@ -112,6 +114,9 @@ def decide(requirements: Iterable[Requirement]) -> list[Check]:
         if holds is build.TRUE:
             continue
         holds = build.apply("or", holds, build.apply("not", requirement.running))
+        for span in reversed(spans_of(requirement.domain, requirement.scope)):
+            if span.axis not in holds.axes | witness.axes:
+                holds = build.apply("or", holds, build.apply("eq", span.steps, affine.index(0)))
         fault = build.where(holds, affine.index(PASSED), build.apply("maximum", witness, affine.index(PASSED + 1)))
         spans = spans_of(fault.axes, requirement.scope)
         tensor = ranges.reduction((), in_order(ranges.with_rows(fault.axes, spans)), "maximum", fault, spans)
@@ -121,6 +126,15 @@ def decide(requirements: Iterable[Requirement]) -> list[Check]:
         else:
             check.verify(outcome)
     return list(checks.values())
+
+
+def passed_so_far() -> Expr:
+    """Whether everything that has been required up to here holds."""
+    trace = context.current()
+    outcomes = (
+        build.load(check.tensor, ()) for check in within(trace.scope, trace.checks + decide(trace.requirements))
+    )
+    return build.all_of(build.apply("eq", outcome, affine.index(PASSED)) for outcome in outcomes)
 
 
 def within(scope: Sequence[frozenset[Node]], checks: Sequence[Check]) -> list[Check]:

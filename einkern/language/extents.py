@@ -34,7 +34,10 @@ def integer(given: Any, role: str) -> Extent:
         hint = (
             "Reduce an index with over=. For a window that moves with it, write x[i + r], or ek.index(name, stop=...)"
             if given.free
-            else "To pass a constant, make the parameter keyword-only; to run up to it, write ek.index(name, stop=...)"
+            else "To pass a constant, make the parameter keyword-only"
+        )
+        hint += "; to run up to it, write ek.index(name, stop=...)" * (
+            role.startswith("the extent of") and not given.free
         )
         raise error(TraceError, f"{role} must be known when the op is compiled, but {given} is not. {hint}")
     try:

@@ -78,6 +78,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
     carries = [lift(leaf) for leaf in leaves]
     first = goes_on(lift(True) if trace.running is None else trace.running, carries)
+    first = first.like(build.apply("and", first.expr, checks.passed_so_far()))  # it might never end on made-up values
     left, length = None, MAX_EXTENT
     if max_steps is not None:
         extents.extent(max_steps, "max_steps")

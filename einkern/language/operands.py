@@ -32,6 +32,11 @@ def lift(operand: Any) -> Value:
         return _capture(operand)
     if isinstance(operand, Padded):
         raise error(TraceError, f"{operand} has no shape of its own, and must be subscripted")
+    if isinstance(operand, language.updates.Places | language.updates.Writes):
+        raise error(
+            TraceError,
+            f"{operand} is only a place; write to it with .set, .add, .multiply, .max or .min, or read x[...]",
+        )
     if isinstance(operand, list | tuple | range):
         return language.creation.asarray(operand)
     raise error(TraceError, f"expected a value, a number or an array, not a {type(operand).__name__}")

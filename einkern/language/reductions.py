@@ -4,14 +4,15 @@ Given neither, it removes every positional axis, as in NumPy.
 """
 
 import builtins
+from collections.abc import Sequence
 from typing import Any
 
 from einkern.autodiff import calls
 from einkern.autodiff.extremes import first_extreme
 from einkern.errors import ShapeError
-from einkern.ir import affine, build, ranges
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import Axis, Combiner, Expr, Load, Stage, Tensor, in_order
+from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Load, Stage, State, Tensor, in_order
 from einkern.language import elementwise, extents
 from einkern.language.binding import bind, positional, without_gradient
 from einkern.language.operands import lift
@@ -136,6 +137,22 @@ def _extreme(value: Value, reduction: "_Reduction", combiner: Combiner, initial:
     return elementwise.where((first == both) | elementwise.isnan(first), first, found)
 
 
+def _without_stopped(value: Value, over: Sequence[Axis]) -> Expr:
+    """The terms of a reduction, with zeros where a while loop has stopped: a NaN there would reach a shared gradient.
+
+    A product stays one, with zeros in the factors that come from the loop.
+    """
+    running, term = value.trace.running, value.expr
+    if running is None or not term.dtype.is_float or not running.expr.axes <= term.axes.difference(over):
+        return term
+
+    def masked(part: Expr) -> Expr:
+        varies = running.expr.axes <= part.axes and any(isinstance(node, State) for node in traverse.nodes(part))
+        return build.where(running.expr, part, build.const(0, part.dtype)) if varies else part
+
+    return build.apply("mul", *map(masked, term.args)) if isinstance(term, Apply) and term.op == "mul" else masked(term)
+
+
 def _flat_where(condition: Value, value: Value) -> Value:
     """`value`, with gradient 0 where `condition` holds. The choice folds away once the gradients have been derived."""
     return elementwise.where(condition, without_gradient(value), value)
@@ -177,7 +194,8 @@ class _Reduction:
         return Value(total, (), INT64, self._free if self._spans else frozenset(), Origin.NUMBERS)
 
     def of(self, value: Value, combiner: Combiner) -> Value:
-        return self.result(self.stage(value.expr, combiner), value.expr, value)
+        body = _without_stopped(value, self._over)
+        return self.result(self.stage(body, combiner), body, value)
 
     def position(self, value: Value, combiner: Combiner) -> Value:
         if self._spans and len(self._over) > 1:

@@ -47,8 +47,8 @@ def subscript(operand: Value, key: Any, fill: Value | None = None) -> Value:
     return result if fill is None else _filled(result, inside, fill)
 
 
-def select(value: Value, key: Any, padded: bool) -> Selection:
-    parts = _parse(value, key, padded)
+def select(value: Value, key: Any, padded: bool, writes: bool = False) -> Selection:
+    parts = _parse(value, key, padded, writes)
     pickers = [part.value for part in parts if isinstance(part, Picker)]
     picked = extents.broadcast([picker.extents for picker in pickers])
     start = _place_of_picked(key, parts)
@@ -73,7 +73,7 @@ def select(value: Value, key: Any, padded: bool) -> Selection:
     return Selection(subscripts, shape, frozenset[Axis]().union(*(picker.free for picker in pickers)), inside)
 
 
-def picker(item: Any, size: Extent, where: str, padded: bool = False) -> Picker:
+def picker(item: Any, size: Extent, where: str, padded: bool = False, writes: bool = False) -> Picker:
     """One subscript that is not a slice, for an axis of this `size`, whose bounds it must keep unless `padded`."""
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         literal = int(item)
@@ -105,10 +105,10 @@ def picker(item: Any, size: Extent, where: str, padded: bool = False) -> Picker:
     elif any(subscript.reads for load in traverse.loads(value.expr) for subscript in load.subscripts):
         free = in_order(value.free)  # in a chain of gathers, each check would otherwise repeat all before it
         value = reopen(close(value, free), free, value)
-    return Picker(value, not padded and checks.require_inside(value, size, where))
+    return Picker(value, not padded and checks.require_inside(value, size, where, writes))
 
 
-def _parse(value: Value, key: Any, padded: bool) -> list[Picker | _Slice | None]:
+def _parse(value: Value, key: Any, padded: bool, writes: bool) -> list[Picker | _Slice | None]:
     """One part for each axis of `value`, with None for each new axis."""
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
@@ -129,7 +129,7 @@ def _parse(value: Value, key: Any, padded: bool) -> list[Picker | _Slice | None]
             continue
         number, size = next(sizes)
         if not isinstance(item, slice):
-            parts.append(picker(item, size, f"axis {number} of {owner}", padded))
+            parts.append(picker(item, size, f"axis {number} of {owner}", padded, writes))
         else:
             parts.append(_slice(item, size, padded))
     return parts

@@ -87,7 +87,7 @@ def _update(x: Value, key: Any, combiner: Update, values: Value, over: Any, mode
     x = converted(x, settled_type(x))
     if values.element.is_float and not x.element.is_float:
         raise error(TraceError, f"cannot write the float {values} into {x}; convert one of them with .astype")
-    subscripts, shape, free, _ = select(x, key, padded=mode == "drop")
+    subscripts, shape, free, _ = select(x, key, padded=mode == "drop", writes=True)
     extra = max(values.ndim - len(shape), 0)
     if all(size == 1 for size in values.extents[:extra]):  # as in NumPy
         values = values.like(values.expr, values.extents[extra:])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from einkern.compiler import measures
 from einkern.compiler.cpu import shuffles
@@ -195,7 +195,9 @@ class _Accumulation:
         for axis in (axis for axis in reversed(reduction.over) if axis is not self.tap):
             size = tile.size(axis)
             count = length(axis) // size if is_static(axis) else max(length(axis) // size, 2 * limit)
-            count = max(count, measures.LONGEST_SUM**2) if axis.is_ragged else count  # no pass cuts a long one for it
+            count = (
+                max(count, limit * measures.LONGEST_SUM**3) if axis.is_ragged else count
+            )  # no pass cuts a long one for it
             level = _Level(axis, size, count)
             while blocked and chain * level.count > 3 * limit // 2:
                 if 4 * chain < limit:
@@ -213,8 +215,18 @@ class _Accumulation:
             return self._step(values, registers, self.nest.tile.size(self.across) if self.across else 0)
 
         def up_to(stop: Expr) -> Block:
-            self.extents[levels[0].axis] = stop
-            return self._loop(levels, values, registers)
+            """Most ranges are too short to need a second set of accumulators."""
+            self.extents[levels[0].axis], own = stop, [level for level in levels if level.axis is levels[0].axis]
+            blocked = self._loop(levels, values, registers)
+            if len(own) == 1 or own[-1].restarts:
+                return blocked
+            is_short = build.apply("le", stop, affine.index(own[-1].count * own[-1].stride))
+            plain = [replace(own[-1], is_outermost=True, count=levels[0].count), *levels[len(own) :]]
+            if levels[0].axis is self.reduction.over[0]:
+                short = self._loop(plain, values, registers)
+            else:
+                short = self._apart(partial(self._loop, plain, values), registers)
+            return When(is_short, short), When(build.apply("not", is_short), blocked)
 
         if levels[0].axis.is_ragged and levels[0].is_outermost:
             return self.writer.with_stop(levels[0].axis, values, up_to)
@@ -230,9 +242,7 @@ class _Accumulation:
             moved = {**values, axis: affine.combine([(base, 1), (step, level.stride)])}
             if not level.restarts:
                 return (*apart, *self._requests(levels, moved), *self._loops(inner, moved, registers))
-            start, partial = self._fresh()
-            total = _assign(registers, list(map(self._combine, registers, partial)))
-            return (start, *self._loops(inner, moved, partial), total)
+            return self._apart(partial(self._loops, inner, moved), registers)
 
         size = self.nest.tile.size(axis)
         end = affine.multiply(affine.floordiv(self.extents[axis], size), size)
@@ -248,6 +258,11 @@ class _Accumulation:
         tile, extent = self.nest.tile, self.extents[axis]
         lengths = [extent.bounds[0]] if isinstance(extent, Const) else None
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
+
+    def _apart(self, loops: Callable[[list[Expr]], Block], registers: list[Expr]) -> Block:
+        """Runs `loops` on fresh accumulators, and adds those to `registers`."""
+        start, fresh = self._fresh()
+        return (start, *loops(fresh), _assign(registers, list(map(self._combine, registers, fresh))))
 
     def _requests(self, levels: list[_Level], values: Values) -> Block:
         """The prefetches for the next task, if the first of `levels` is the innermost that stays a loop."""

@@ -7,9 +7,9 @@ from einkern.compiler.gpu.emitter import Emitter, at
 from einkern.compiler.measures import ceil_div, known, length
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
-from einkern.ir.dtypes import FLOAT32, DType
+from einkern.ir.dtypes import FLOAT32, FLOAT64, DType
 from einkern.ir.gpu import WARP, Barrier, Exchange
-from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Extent, Load
+from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Extent, Load, Ragged
 
 
 class Accumulators:
@@ -30,10 +30,12 @@ class Accumulators:
     ) -> None:
         self.code, self.combiner, self.local = code, combiner, local
         self.identity = build.identity(combiner, dtype)
-        self.total = self.partial = self._fresh("total")
+        is_blocked = combiner == "add" and dtype is FLOAT32
+        # Nothing bounds how many partial sums a range has, so its total is wider.
+        self.total = self.partial = self._fresh("total", FLOAT64 if is_blocked and isinstance(steps, Ragged) else dtype)
         self.period = max(longest // terms, math.isqrt(known(steps)), 1)
-        if self.combiner == "add" and dtype is FLOAT32 and affine.greatest(steps) > 2 * self.period:
-            self.partial = self._fresh("partial")
+        if is_blocked and affine.greatest(steps) > 2 * self.period:
+            self.partial = self._fresh("partial", dtype)
 
     def take(self, term: Expr, across: Sequence[Axis] = ()) -> None:
         """Adds in `term` for each value of the unrolled axes `across`."""
@@ -76,13 +78,13 @@ class Accumulators:
         with code.loop(part):
             code.assign(total, self._combine(total, parts[(*self.local, affine.add(first, part), place)]), self.local)
 
-    def _fresh(self, name: str) -> Load:
-        registers = self.code.registers(name, self.identity.dtype, self.local)
-        self.code.assign(registers, self.identity, self.local)
+    def _fresh(self, name: str, dtype: DType) -> Load:
+        registers = self.code.registers(name, dtype, self.local)
+        self.code.assign(registers, build.cast(self.identity, dtype), self.local)
         return registers
 
     def _add_partial(self) -> None:
-        self.code.assign(self.total, self._combine(self.total, self.partial), self.local)
+        self.code.assign(self.total, self._combine(self.total, build.cast(self.partial, self.total.dtype)), self.local)
 
     def _combine(self, left: Expr, right: Expr) -> Expr:
         return Apply(self.combiner, (left, right), left.dtype)

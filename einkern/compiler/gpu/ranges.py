@@ -4,7 +4,7 @@ from einkern.compiler.gpu.accumulators import Accumulators
 from einkern.compiler.gpu.emitter import Emitter
 from einkern.compiler.nests import Nest, with_stops
 from einkern.compiler.passes import local_pass
-from einkern.ir import ranges, traverse
+from einkern.ir import build, ranges, traverse
 from einkern.ir.nodes import Axis, Expr, Node, Reduce, Stage
 
 
@@ -41,4 +41,4 @@ def _total(code: Emitter, node: Reduce, over: tuple[Axis, ...], term: Expr, stop
     with code.loop(axis, run_inner_loops(code, stops[axis]) if axis in stops else None):
         sums.take(_total(code, node, tuple(inner), term, stops) if inner else run_inner_loops(code, term))
         sums.end_step(axis)
-    return sums.finish()
+    return build.cast(sums.finish(), node.dtype)

@@ -1,7 +1,10 @@
 """A contraction whose operand a subscript chooses, as dense contractions over the rows that choose alike.
 
-y[r, f] = sum(d) x[r, d] * w[ids[r], d, f]    becomes    for each id g, whose rows are order[lo : lo + n]:
-                                                             y[order[lo + j], f] = sum(d) x[order[lo + j], d] * w[g, d, f]
+    y[r, f] = sum(d) x[r, d] * w[ids[r], d, f]
+
+becomes, for each id g, whose rows are order[lo : lo + n]:
+
+    y[order[lo + j], f] = sum(d) x[order[lo + j], d] * w[g, d, f]
 """
 
 from einkern.compiler import costs
@@ -42,9 +45,9 @@ def _grouped(stage: Stage, load: Load, dims: list[int], rows: list[Axis], places
     body = traverse.replace(stage.body, {load: build.load(load.tensor, subscripts, True)})
     block = Stage((row, *others), stage.over, stage.combiner, by_id.at(body, affine.add(low, row)))
     axes = build.fresh_axes((total, *(axis.extent for axis in others)))
-    place = Load(by_id.order, (affine.add(low, row),), False)
+    home = Load(by_id.order, (affine.add(low, row),), False)
     write = Scatter(
-        axes, build.const(0, stage.dtype), block.axes, (place, *others), "set", build.load(block, block.axes)
+        axes, build.const(0, stage.dtype), block.axes, (home, *others), "set", build.load(block, block.axes)
     )
     starts = affine.index(0), affine.add(low, width)
     keys = [traverse.guard_loads(by_id.key_at(start)) for start in starts]
