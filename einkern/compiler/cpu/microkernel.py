@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from einkern.compiler import measures
 from einkern.compiler.cpu import shuffles
@@ -55,23 +55,26 @@ class Microkernel:
     ) -> None:
         self.nest, self.locate, self.target = nest, locate, target
         self.distances, self.streaming, self.prefetch = distances, streaming, prefetch
-        self.value = self._expand(nest.value)
-        self.subscripts = [self._expand(subscript) for subscript in nest.subscripts]
-        self.gathers = [load for load in map(self._expand, gathered_ahead(nest, target)) if isinstance(load, Load)]
+        self.value = self.expanded(nest.value)
+        self.subscripts = [self.expanded(subscript) for subscript in nest.subscripts]
+        self.gathers = [load for load in map(self.expanded, gathered_ahead(nest, target)) if isinstance(load, Load)]
         if nest.reduction:
             body = nest.reduction.body
             is_product = isinstance(body, Apply) and body.op == "mul" and body.dtype.is_float
             fuses = is_product and nest.reduction.combiner == "add"
-            self.terms = [self._expand(term) for term in (body.operands if fuses else (body,))]
+            self.terms = [self.expanded(term) for term in (body.operands if fuses else (body,))]
 
-    def write(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
+    def tile(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> tuple[Values, Vectoriser]:
         """The tile that covers `sizes[axis]` values of each axis from `starts[axis]` on, but only `active` lanes."""
         nest, tile = self.nest, self.nest.tile
         local = {axis: Axis(axis.name, size) for axis, size in sizes.items() if size > 1 or axis is tile.vector}
         values = {axis: affine.add(start, local.get(axis, 0)) for axis, start in starts.items()}
         rows = tuple(local[axis] for axis in nest.axes if axis in local and axis is not tile.vector)
         lane = local.get(tile.vector) if tile.vector else None
-        vectors = Vectoriser(rows, lane, tile.lanes if lane else 1, self.locate, self.target, active)
+        return values, Vectoriser(rows, lane, tile.lanes if lane else 1, self.locate, self.target, active)
+
+    def write(self, starts: Values, sizes: dict[Axis, int], active: Expr | None) -> Block:
+        nest, tile, (values, vectors) = self.nest, self.nest.tile, self.tile(starts, sizes, active)
 
         statements: Block = ()
         value = traverse.substitute(self.value, values)
@@ -113,7 +116,7 @@ class Microkernel:
 
     def with_stop(self, axis: Axis, values: Values, body: Callable[[Expr], Block]) -> Block:
         """`body(length)`, for the length that the range of `axis` has at `values`."""
-        stop = self._expand(traverse.substitute(self.nest.stops[axis], values))
+        stop = self.expanded(traverse.substitute(self.nest.stops[axis], values))
         scalars = Vectoriser((), None, 1, self.locate, self.target)
         return (*self.inner_loops([stop], scalars), *let(f"{axis.name}_stop", scalars.evaluate(stop)[0], body))
 
@@ -138,7 +141,7 @@ class Microkernel:
                 vectors.adopt(node, totals)
         return statements
 
-    def _expand(self, root: Expr) -> Expr:
+    def expanded(self, root: Expr) -> Expr:
         """Divisions of indices stay as they are, since most cancel within a tile."""
 
         def rule(node: Expr, _: Expr) -> Expr | None:
@@ -192,7 +195,9 @@ class _Accumulation:
         for axis in (axis for axis in reversed(reduction.over) if axis is not self.tap):
             size = tile.size(axis)
             count = length(axis) // size if is_static(axis) else max(length(axis) // size, 2 * limit)
-            count = max(count, measures.LONGEST_SUM**2) if axis.is_ragged else count  # no pass cuts a long one for it
+            count = (
+                max(count, limit * measures.LONGEST_SUM**3) if axis.is_ragged else count
+            )  # no pass cuts a long one for it
             level = _Level(axis, size, count)
             while blocked and chain * level.count > 3 * limit // 2:
                 if 4 * chain < limit:
@@ -210,8 +215,18 @@ class _Accumulation:
             return self._step(values, registers, self.nest.tile.size(self.across) if self.across else 0)
 
         def up_to(stop: Expr) -> Block:
-            self.extents[levels[0].axis] = stop
-            return self._loop(levels, values, registers)
+            """Most ranges are too short to need a second set of accumulators."""
+            self.extents[levels[0].axis], own = stop, [level for level in levels if level.axis is levels[0].axis]
+            blocked = self._loop(levels, values, registers)
+            if len(own) == 1 or own[-1].restarts:
+                return blocked
+            is_short = build.apply("le", stop, affine.index(own[-1].count * own[-1].stride))
+            plain = [replace(own[-1], is_outermost=True, count=levels[0].count), *levels[len(own) :]]
+            if levels[0].axis is self.reduction.over[0]:
+                short = self._loop(plain, values, registers)
+            else:
+                short = self._apart(partial(self._loop, plain, values), registers)
+            return When(is_short, short), When(build.apply("not", is_short), blocked)
 
         if levels[0].axis.is_ragged and levels[0].is_outermost:
             return self.writer.with_stop(levels[0].axis, values, up_to)
@@ -227,9 +242,7 @@ class _Accumulation:
             moved = {**values, axis: affine.combine([(base, 1), (step, level.stride)])}
             if not level.restarts:
                 return (*apart, *self._requests(levels, moved), *self._loops(inner, moved, registers))
-            start, partial = self._fresh()
-            total = _assign(registers, list(map(self._combine, registers, partial)))
-            return (start, *self._loops(inner, moved, partial), total)
+            return self._apart(partial(self._loops, inner, moved), registers)
 
         size = self.nest.tile.size(axis)
         end = affine.multiply(affine.floordiv(self.extents[axis], size), size)
@@ -245,6 +258,11 @@ class _Accumulation:
         tile, extent = self.nest.tile, self.extents[axis]
         lengths = [extent.bounds[0]] if isinstance(extent, Const) else None
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
+
+    def _apart(self, loops: Callable[[list[Expr]], Block], registers: list[Expr]) -> Block:
+        """Runs `loops` on fresh accumulators, and adds those to `registers`."""
+        start, fresh = self._fresh()
+        return (start, *loops(fresh), _assign(registers, list(map(self._combine, registers, fresh))))
 
     def _requests(self, levels: list[_Level], values: Values) -> Block:
         """The prefetches for the next task, if the first of `levels` is the innermost that stays a loop."""
