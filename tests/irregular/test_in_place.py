@@ -72,15 +72,25 @@ def test_a_view_with_gaps_is_written_in_place():
     assert (whole[::2, -3:] == 1).all() and np.count_nonzero(whole) == new.size
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_90"])
-@pytest.mark.parametrize("kind", ["scan", "while_loop"])
-def test_a_carry_has_no_second_copy(kind, target):
-    def fill(x, ids):
-        if kind == "scan":
-            return ek.scan(lambda x, at: (x.at[at].set(x[at // 2] + 1), None), x, ids)[0][ids]
-        return ek.while_loop(lambda c: c[0] < 5, lambda c: (c[0] + 1, c[1].at[ids[c[0]]].add(1)), (0, x))[1][ids]
+def fill(x, stop):
+    return ek.while_loop(lambda c: c[0] < stop, lambda c: (c[0] + 1, c[1].at[c[0]].add(2)), (0, x))[1]
 
-    assert ek.op(fill).compile(ek.spec(1 << 22), ek.spec(9, "int64"), target=target).workspace_bytes < (4 << 22) + SMALL
+
+LOOPS = {
+    "scan": lambda x, ids: ek.scan(lambda x, at: (x.at[at].set(x[at // 2] + 1), None), x, ids)[0],
+    "fetch and add": lambda x, ids: ek.scan(lambda x, at: (x.at[at].add(1), x[at]), x, ids),
+    "while": lambda x, ids: fill(x, ids[0]),
+    "mapped while": ek.vmap(fill),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_carry_is_not_copied(name):
+    op, x, ids = ek.op(LOOPS[name]), normal(4, 1 << 16), np.array([3, 0, 3, 1])
+    x = x if name == "mapped while" else x.ravel()
+    for target in ("cpu", "sm_90"):
+        assert op.compile(x, ids, target=target).workspace_bytes < SMALL
+    np.testing.assert_equal(op(x, ids), op.reference(x, ids))
 
 
 def reverse(x):
@@ -96,7 +106,10 @@ def reverse(x):
         (lambda x: x.at[x].set(ek.arange(x.shape[0])), np.argsort),
         (lambda x: x.at[0].set(x[1]).at[1].set(x[0]), lambda x: np.r_[x[1], x[0], x[2:]]),
         (lambda x: x.at[:9].set(0) + x[::-1], lambda x: np.r_[[0] * 9, x[9:]] + x[::-1]),
-        (lambda x: (y := x.at[:9].set(-1)).at[9:18].set(y[5:14] + x[:9]), lambda x: np.r_[[-1] * 9, np.r_[[-1] * 4, x[9:14]] + x[:9], x[18:]]),
+        (
+            lambda x: (y := x.at[:9].set(-1)).at[9:18].set(y[5:14] + x[:9]),
+            lambda x: np.r_[[-1] * 9, np.r_[[-1] * 4, x[9:14]] + x[:9], x[18:]],
+        ),
     ],
     ids=["reversal", "shift", "own subscripts", "swap", "old after new", "both versions"],
 )

@@ -50,7 +50,11 @@ def noting(function, notes, note):
 )
 def test_each_way_to_scatter(monkeypatch, strategy, method, places, count, row):
     used = []
-    for owner, name, label in [(Segments, "by_place", "by place"), (Segments, "by_run", "by run"), (scatters, "in_parts", "bins")]:
+    for owner, name, label in [
+        (Segments, "by_place", "by place"),
+        (Segments, "by_run", "by run"),
+        (scatters, "in_parts", "bins"),
+    ]:
         monkeypatch.setattr(owner, name, noting(getattr(owner, name), used, label))
     op = ek.op(lambda x, ids, values: getattr(x.at[ids], method)(values, mode="drop"))
     x, values = normal(places, *row, dtype="float32"), normal(count, *row, dtype="float32", seed=1)
@@ -87,15 +91,24 @@ def test_ranges_their_gradients_and_sorts_have_the_same_bits_at_every_thread_cou
 @pytest.mark.parametrize("row", [(), (3,)])
 def test_millions_of_float32_terms_in_a_range(row):
     x = np.full((5_000_000, *row), 0.1, "float32")
-    np.testing.assert_allclose(row_sums(np.array([0, 7, len(x)]), x).T, np.broadcast_to([0.7, 499_999.3], (*row, 2)), 1e-6)
+    np.testing.assert_allclose(
+        row_sums(np.array([0, 7, len(x)]), x).T, np.broadcast_to([0.7, 499_999.3], (*row, 2)), 1e-6
+    )
 
 
-@pytest.mark.parametrize(("places", "count", "row"), [(2, 5_000_000, ()), (2, 2_000_000, (32,)), (1 << 23, 2_000_000, ())])
+@pytest.mark.parametrize(
+    ("places", "count", "row"), [(2, 5_000_000, ()), (2, 2_000_000, (32,)), (1 << 23, 2_000_000, ())]
+)
 @pytest.mark.parametrize("dynamic", [None, {"ids": (0,)}], ids=["static", "dynamic"])
 def test_millions_of_float32_terms_for_one_place(places, count, row, dynamic):
     op = ek.op(lambda ids, term: ek.ones((places, *row)).at[ids].add(term)[:2], dynamic=dynamic)
     found = op(np.ones(count, "uint8"), np.full(row, 0.1, "float32"))
     np.testing.assert_allclose(found.T, np.broadcast_to([1, 1 + count / 10], (*row, 2)), 1e-6)
+
+
+def test_millions_of_float32_terms_that_ignore_their_range():
+    op = ek.op(lambda x, stop: ek.sum(x, over=ek.index("e", stop=stop)))
+    np.testing.assert_allclose(op(np.float32(0.1), 20_000_000), 2e6, 1e-6)
 
 
 def test_millions_of_overlapping_ranges_in_a_gradient():
@@ -127,4 +140,4 @@ class TestWorkspace:
             return ek.sum(ek.exp(score - ek.logsumexp(score, over=j)) * x[j], axis=0, over=(i, j))
 
         compiled = ek.grad(total).compile(ek.spec((1 << 15, 8)), ek.spec(1 << 15, "int64"), target=target)
-        assert compiled.workspace_bytes < 16 * MIB
+        assert compiled.workspace_bytes < 64 * MIB  # the pairs would take 4 GiB

@@ -83,7 +83,9 @@ def test_no_axis_flattens_and_a_constant_row_keeps_its_order(run):
         assert_same(positions, np.tile(np.arange(70), (4, 1)))
 
 
-@pytest.mark.parametrize(("dtype", "length", "k"), [("float32", 1003, 5), ("int64", 1003, 17), ("float16", 60, 60), ("float32", 9, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "length", "k"), [("float32", 1003, 5), ("int64", 1003, 17), ("float16", 60, 60), ("float32", 9, 0)]
+)
 def test_top_k_is_the_start_of_the_sort(run, dtype, length, k):
     x = awkward(dtype, 5, length)
     x[1], x[2], x[3] = x[1, 0], np.arange(length), -np.arange(length)
@@ -157,7 +159,8 @@ def nonzero(x, *, size, fill_value=0):
 
 
 @pytest.mark.parametrize(
-    ("shape", "size", "fill"), [((700,), 800, -1), ((4, 5), 3, 0), ((2, 3, 2), 14, (7, 8, 9)), ((3, 0), 2, -1), ((5,), 0, 0)]
+    ("shape", "size", "fill"),
+    [((700,), 800, -1), ((4, 5), 3, 0), ((2, 3, 2), 14, (7, 8, 9)), ((3, 0), 2, -1), ((5,), 0, 0)],
 )
 def test_nonzero_cuts_or_fills_to_its_size(run, shape, size, fill):
     x = awkward("float32", *shape)

@@ -51,7 +51,9 @@ def test_a_sparse_product_and_its_gradients(run):
     def theirs(value, x):
         return torch.stack([value[row] @ x[column[row]] for row in ROWS])
 
-    assert_matches_torch(run, lambda value, x: spmm(POINTER, ek.asarray(column), value, x), theirs, *arrays((10,), (4, 19)))
+    assert_matches_torch(
+        run, lambda value, x: spmm(POINTER, ek.asarray(column), value, x), theirs, *arrays((10,), (4, 19))
+    )
 
 
 def test_ends_may_be_numbers_extents_data_and_other_indices(run):
@@ -89,7 +91,9 @@ def test_ranges_nest_and_one_reduction_may_bind_several(run):
         pair = x[e] * ek.sin(x[f])
         nested = ek.tensor(n, ek.sum(ek.max(pair, over=f), over=e))
         joint = ek.tensor(n, ek.sum(pair, over=(f, e)))
-        return nested + 2 * joint + ek.max(pair, over=(n, e, f)) + ek.mean(x[e], over=(n, e)) + ek.var(x[e], over=(e, n))
+        return (
+            nested + 2 * joint + ek.max(pair, over=(n, e, f)) + ek.mean(x[e], over=(n, e)) + ek.var(x[e], over=(e, n))
+        )
 
     def theirs(x):
         rows = [[x[e] * x[row.start : e + 1].sin() for e in range(row.start, row.stop)] for row in ROWS]
@@ -118,7 +122,9 @@ def test_statistics_of_rows_and_of_nothing(run):
         assert_close(found[n], wanted)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]
+)
 def test_extremes_of_every_dtype(run, dtype):
     dtype = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
     x = np.array([99, 0, 5, 5, -7, -7, -4, -7, -4, 99]).astype(dtype)
@@ -207,13 +213,15 @@ def test_points_outside_never_raise(run):
         run(quotients, POINTER - 1, column, x)
 
 
-@pytest.mark.parametrize("ends", [(0, 8), (-1, 3), (0, 2**62), (-(2**63), 2**63 - 1), (2**62, 2**62 + 1), (-(2**62), 1)])
-def test_an_absurd_end_raises_promptly(run, ends):
+@pytest.mark.parametrize(
+    "ends", [(0, 8), (-1, 3), (0, 2**62), (-(2**63), 2**63 - 1), (2**62, 2**62 + 1), (-(2**62), 1)]
+)
+def test_an_end_out_of_bounds_raises(run, ends):
     with pytest.raises(ek.BoundsError, match=r"(?s)size 7.*ek\.sum\(x\[e\], over=e\)"):
         run(between, np.array([0, 0, 0, 0, ends[0]]), np.array([1, 1, 1, 1, ends[1]]), normal(7))
 
 
-def test_a_range_of_nothing_but_data_raises_for_an_array_of_nothing(run):
+def test_only_an_empty_range_may_read_an_empty_array(run):
     assert run(between, np.array([3]), np.array([3]), normal(0)).tolist() == [0]
     with pytest.raises(ek.BoundsError):
         run(between, np.array([0]), np.array([1]), normal(0))
@@ -306,3 +314,15 @@ def test_sorts_and_writes_take_values_that_have_a_range_free(run):
         return torch.stack([every[row].sum(0) for row in ROWS])
 
     assert_matches_torch(run, ours, theirs, normal(10, 4))
+
+
+def test_running_totals_take_values_that_have_a_range_free(run):
+    def totals(x):
+        n, e = rows_of(POINTER)
+        each = ek.cumsum(x[e]), ek.cumprod(x[e]), ek.nonzero(x[e] > 0, size=3, fill_value=-1)[0]
+        return [ek.tensor(n, ek.sum(value, over=e)) for value in each]
+
+    x = normal(10, 3)
+    places = np.array([[*np.flatnonzero(row > 0), -1, -1, -1][:3] for row in x])
+    for found, wanted in zip(run(totals, x), (x.cumsum(1), x.cumprod(1), places), strict=True):
+        assert_close(found, [wanted[row].sum(0) for row in ROWS])

@@ -30,7 +30,9 @@ def every_way(x, ids, values, *, mode="raise"):
     return [getattr(x.at[ids], method)(values, mode=mode) for method in METHODS]
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]
+)
 def test_duplicates_in_every_dtype(run, dtype):
     dtype = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
     x, values = (np.array(each).astype(dtype) for each in ([0, 2, -3, 4, 0], [-2, 0, 64, 7, 2, -1]))
@@ -157,7 +159,11 @@ def test_a_lost_write_gives_no_nan(run):
 
 
 def test_dropped_subscripts_do_not_wrap(run):
-    x, values, ids = np.float32([1, 2, 3]), np.float32([NAN] * 5 + [8]), np.array([-1, 2**32, 3, -(2**63), 2**63 - 1, 1])
+    x, values, ids = (
+        np.float32([1, 2, 3]),
+        np.float32([NAN] * 5 + [8]),
+        np.array([-1, 2**32, 3, -(2**63), 2**63 - 1, 1]),
+    )
     for method, found in zip(METHODS, run(every_way, x, ids, values, mode="drop"), strict=True):
         assert_same(found, written(method, x, 1, np.float32(8)))
     for for_x, for_values in listed(run(gradients, x, ids, values, mode="drop")).values():

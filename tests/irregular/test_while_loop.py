@@ -32,7 +32,7 @@ follow_each = ek.vmap(follow, (None, 0))
 def test_it_runs_until_the_condition_fails_or_the_steps_run_out(run):
     assert [run(count, stop) for stop in (-3, 0, 1, 300)] == [0, 0, 1, 300]
     assert [run(count, stop, max_steps=3) for stop in (0, 2, 3, 9)] == [0, 2, 3, 3]
-    assert run(count, 5, max_steps=0) == 0
+    assert [run(count, 5, max_steps=most) for most in (0, 2**40)] == [0, 5]
 
 
 def test_a_carry_may_be_nested_and_of_any_dtype(run):
@@ -162,7 +162,9 @@ def test_an_unbounded_loop_may_stand_beside_a_gradient(run):
 
 
 def test_nan_fails_the_condition_and_max_steps_may_be_dynamic():
-    op = ek.op(lambda x: ek.while_loop(lambda y: y.sum() < math.inf, lambda y: 2 * y, x, x.shape[0]), dynamic={"x": (0,)})
+    op = ek.op(
+        lambda x: ek.while_loop(lambda y: y.sum() < math.inf, lambda y: 2 * y, x, x.shape[0]), dynamic={"x": (0,)}
+    )
     for size in (5, 0, 1):
         assert_close(op(normal(size)), normal(size) * 2**size)
     assert_same(op(np.array([1, math.nan])), np.array([1, math.nan]))
