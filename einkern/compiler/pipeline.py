@@ -7,7 +7,7 @@ from einkern import progress, switches
 from einkern.compiler.cpu.lowering import CpuLowering
 from einkern.compiler.passes import Pass, reductions
 from einkern.compiler.passes.axes import normalise_axes
-from einkern.compiler.passes.cse import merge_common_subexpressions
+from einkern.compiler.passes.cse import merge_common_subexpressions, merge_sorts
 from einkern.compiler.passes.grouping import group_rows
 from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
@@ -51,6 +51,7 @@ CPU_PASSES: list[Pass] = [
     find_recurrences,
     arrange_scatters,
     group_rows,
+    merge_sorts,
     prepare_sorts,
     reductions.unroll_short_reductions,
     inline_stages,

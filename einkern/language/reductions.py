@@ -147,7 +147,9 @@ def _without_stopped(value: Value, over: Sequence[Axis]) -> Expr:
         return term
 
     def masked(part: Expr) -> Expr:
-        varies = running.expr.axes <= part.axes and any(isinstance(node, State) for node in traverse.nodes(part))
+        varies = running.expr.axes <= part.axes and builtins.any(
+            isinstance(node, State) for node in traverse.nodes(part)
+        )
         return build.where(running.expr, part, build.const(0, part.dtype)) if varies else part
 
     return build.apply("mul", *map(masked, term.args)) if isinstance(term, Apply) and term.op == "mul" else masked(term)

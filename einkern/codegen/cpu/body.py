@@ -181,8 +181,8 @@ class Body:
                 return avx512.lookup(f, self._values[key], self._table(table[:16]), self._table(table[16:]))
             case Apply():
                 return compute(f, node, [self._broadcast(arg, node.lanes) for arg in node.args])
-            case Fetch(buffer, offset, mask, lanes):
-                return memory.load(f, self._address(buffer, offset), node.dtype, lanes, self._mask(mask, lanes))
+            case Fetch():
+                return self._fetch(node)
             case Register():
                 assert node in self._registers, "a register is read before it is assigned"
                 return self._registers[node]
@@ -199,6 +199,18 @@ class Body:
             case Symbol() | Axis():
                 return self._input(node, "i64")
         raise AssertionError(f"{type(node).__name__} is not part of the loop IR")
+
+    def _fetch(self, node: Fetch) -> Value:
+        f, buffer, mask = self.function, node.buffer, self._mask(node.mask, node.lanes)
+        is_scalar = node.offset.lanes == 1 and node.offset.dtype is INT64
+        further = affine.terms(node.offset)[1] if is_scalar and node.offset.reads else -1
+        if not (mask.guard and 0 <= further * buffer.dtype.size <= memory.LONGEST_ROW):
+            return memory.load(f, self._address(buffer, node.offset), node.dtype, node.lanes, mask)
+        # The vectors of a gathered row share one test of its subscript.
+        row = self._sum(buffer, affine.shifted(node.offset, -further))
+        row = self._remember((row, mask.guard), _STATEMENT, partial(memory.or_zeros, f, row, mask.guard))
+        pointer = self._plus(buffer, row, constant(further, "i64"))
+        return memory.load(f, pointer, node.dtype, node.lanes, memory.Mask(mask.each))
 
     def _input(self, source: Input, element: str) -> Value:
         # Numbered, not named, so that kernels which differ only in their buffers have the same text.

@@ -9,7 +9,8 @@ from einkern.ir.dtypes import BOOL, DType
 from einkern.ir.loops import STREAMING_BYTES
 
 LONGEST_GUARDED = 64  # lanes
-ZEROS = f"@zeros = private unnamed_addr constant [{LONGEST_GUARDED} x i64] zeroinitializer"
+LONGEST_ROW = 512  # bytes
+ZEROS = f"@zeros = private unnamed_addr constant [{LONGEST_GUARDED + LONGEST_ROW // 8} x i64] zeroinitializer"
 STREAM_FENCE = "call void @llvm.x86.sse.sfence()"
 
 LaneMask: TypeAlias = Value | tuple[bool, ...]  # a plain tuple is known when compiling
@@ -42,6 +43,10 @@ def store(f: Function, pointer: Value, dtype: DType, value: Value, mask: Mask) -
             f.do(f"call void @{name}({value}, {_aligned(pointer, dtype)}, {_as_value(mask.each)})")
 
 
+def or_zeros(f: Function, pointer: Value, guard: Value) -> Value:
+    return f.select(guard, pointer, f.broadcast(Value("@zeros", "ptr"), pointer.lanes))
+
+
 def prefetch(f: Function, pointer: Value) -> None:
     """Into the second cache only: what several streams have under way would fill the first."""
     f.do(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 2, i32 1)")
@@ -59,7 +64,7 @@ def stream(f: Function, pointer: Value, value: Value) -> None:
 def _load(f: Function, pointer: Value, dtype: DType, lanes: int, mask: Mask) -> Value:
     element = stored_element_of(dtype)
     if mask.guard:
-        pointer = f.select(mask.guard, pointer, f.broadcast(Value("@zeros", "ptr"), pointer.lanes))
+        pointer = or_zeros(f, pointer, mask.guard)
     if run := _plain_run(f, pointer, dtype, mask.each, is_store=False):
         source = _at(f, pointer, dtype, run.start)
         value = f.let(f"load {type_of(element, len(run))}, {source}, align {dtype.size}", element, len(run))

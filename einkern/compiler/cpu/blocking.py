@@ -6,13 +6,13 @@ import itertools
 import math
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from einkern.compiler import costs
 from einkern.compiler.cpu.bounds import Interval, Region, is_partition, most_blocks, stays_within
-from einkern.compiler.cpu.groups import Group
+from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.explain import outline
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, known, round_up, volume
@@ -76,6 +76,7 @@ class _Traffic:
     share: float  # of the region that is touched
     total: float  # bytes in the whole tensor
     passes: int
+    gathers: list[tuple[float, list[tuple[int, int]]]]  # if data decides the region: bytes of each load, and its axes
 
     def measure(self, sizes: list[float]) -> tuple[float, float]:
         """Bytes in all, and in each contiguous run, given the size of each interval."""
@@ -86,6 +87,8 @@ class _Traffic:
                 run = run or size
             else:
                 size *= extent
+        if self.gathers:
+            return min(size, sum([loaded * _part(sizes, dims) for loaded, dims in self.gathers])), run or size
         return self.share * size, run or size
 
 
@@ -105,9 +108,7 @@ class _Costs:
         self.steps = size(group.scan.length) if group.scan else 1
         states = [t for t in own if group.scan and isinstance(t, State) and t in group.reads]
         self.carried = [(group.reads[state], own[state].written) for state in states]
-        self.work = [
-            (_cycles(m.nest, size), [(self._number(m.bounds[a]), size(a.extent)) for a in m.nest.axes]) for m in members
-        ]
+        self.work = [(_cycles(m.nest, size), self._dims(m, m.nest.axes)) for m in members]
         self.rereads = [
             (
                 self._traffic(load.tensor, region, 1),
@@ -135,7 +136,15 @@ class _Costs:
         spanned = math.prod(min(interval.size(self.extents), n) for interval, n in zip(region, shape, strict=True))
         itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
         dims = [(self._number(region[dim]), shape[dim]) for dim in reversed(order)]
-        return _Traffic(dims, itemsize, share, share * itemsize * math.prod(shape), passes)
+        reads = [(m, load) for m in self.group.members for load, _ in m.reads if load.tensor is tensor]
+        gathers = [
+            (itemsize * float(_volume(load.axes, self.size)), self._dims(m, load.axes))
+            for m, load in (reads if any(at.reads for _, load in reads for at in load.subscripts) else ())
+        ]
+        return _Traffic(dims, itemsize, share, share * itemsize * math.prod(shape), passes, gathers)
+
+    def _dims(self, member: Member, axes: Container[Axis]) -> list[tuple[int, int]]:
+        return [(self._number(member.bounds[a]), self.size(a.extent)) for a in member.nest.axes if a in axes]
 
     def search(self) -> Iterator[tuple[float, tuple[int, ...]]]:
         """Halves the blocks along one axis after another, always the cheapest way, until that clearly loses."""
@@ -202,9 +211,7 @@ class _Costs:
 
         each = costs.TASK * len(members)
         for cycles, dims in self.work:
-            each += cycles * math.prod(
-                [spans[interval] / extent for interval, extent in dims if spans[interval] < extent]
-            )
+            each += cycles * _part(spans, dims)
         sizes = [traffic.measure(spans)[0] for traffic in self.scratch]
         resident = sum(sizes)
         each += per_byte(resident) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
@@ -227,6 +234,11 @@ class _Costs:
         waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
         waiting *= math.sqrt(tasks) if self.is_ragged else 1  # the more tasks, the further the longest is from the mean
         return costs.LAUNCH + each * (tasks / costs.THREADS + waiting)
+
+
+def _part(sizes: list[float], dims: list[tuple[int, int]]) -> float:
+    """The share of some axes that a task covers."""
+    return math.prod([sizes[interval] / extent for interval, extent in dims if sizes[interval] < extent])
 
 
 def _shortened(least: int, extent: Extent) -> int:

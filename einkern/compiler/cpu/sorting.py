@@ -19,6 +19,10 @@ from einkern.ir.nodes import Apply, Axis, Const, Expr, State, Tensor
 from einkern.ir.target import Target
 
 _SKIPPED = 16  # keys that one test throws out together
+_WIDEST_DIGIT, _ONLY_DIGIT = (
+    11,
+    16,
+)  # bits: a wider digit misses the cache, which pays only if it saves all other passes
 
 
 def sorting_cycles(nest: Nest) -> float:
@@ -38,7 +42,8 @@ class RadixSort:
         self.nest, self.along, self.bound = nest, nest.whole.along, nest.whole.others[0]
         self.least, greatest = nest.value.bounds
         bits = max((greatest - self.least).bit_length(), 1)
-        self.passes = ceil_div(bits, min(max(_sorted_keys(nest).bit_length() - 4, 6), 11))
+        room = _sorted_keys(nest).bit_length() - 2  # for a table of counts that is smaller than the keys
+        self.passes = 1 if bits <= min(room, _ONLY_DIGIT) else ceil_div(bits, min(max(room - 2, 6), _WIDEST_DIGIT))
         self.bits = ceil_div(bits, self.passes)
         position = INT32 if affine.greatest(self.along.extent) < INT32.limits[1] else INT64
         self.keys, self.positions = (State(dtype, (2, self.along.extent)) for dtype in (nest.value.dtype, position))

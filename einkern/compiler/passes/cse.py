@@ -6,21 +6,29 @@ u[i, j] = tanh(s[i, j]) + exp(t[i, j])
 """
 
 from einkern.compiler.passes import rewritten
-from einkern.ir import scans
+from einkern.ir import scans, traverse
 from einkern.ir.canonical import Canonical, canonical
-from einkern.ir.nodes import Node, Program, Scan, Scatter, Sort, Stage, Symbol, Tensor
+from einkern.ir.nodes import Node, Program, Recurrence, Scan, Scatter, Sort, Stage, Symbol, Tensor
+
+Definition = Stage | Scatter | Sort | Recurrence | Scan
 
 
 def merge_common_subexpressions(program: Program) -> Program:
     first: dict[Canonical, Node] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
-        return first.setdefault(definition(node), node) if isinstance(node, Stage | Scatter | Sort | Scan) else None
+        return first.setdefault(definition(node), node) if isinstance(node, Definition) else None
 
     return rewritten(program, rule)
 
 
-def definition(node: Stage | Scatter | Sort | Scan) -> Canonical:
+def merge_sorts(program: Program) -> Program:
+    """Scatters and contractions that were arranged by the same subscripts share one sort."""
+    sorts = sum(isinstance(node, Sort) for node in traverse.nodes(*program.results))
+    return merge_common_subexpressions(program) if sorts > 1 else program
+
+
+def definition(node: Definition) -> Canonical:
     """Equal for two nodes that compute the same from the very same tensors and symbols."""
     own: set[Node] = {node}
     if isinstance(node, Scan):

@@ -51,7 +51,7 @@ def _grouped(stage: Stage, load: Load, dims: list[int], rows: list[Axis], places
     )
     starts = affine.index(0), affine.add(low, width)
     keys = [traverse.guard_loads(by_id.key_at(start)) for start in starts]
-    counts = [build.load(by_id.counts(), [key], True) for key in keys]
+    counts = [build.load(by_id.counts, [key], True) for key in keys]
     sizes = {low: starts, group: (keys[0], keys[1]), width: (counts[0], counts[1])}
     running = [build.apply("lt", start, affine.index(total)) for start in starts]
     (result,) = control.sweep(

@@ -7,12 +7,13 @@ Each place is then a sum like any other: it has its own task, accumulators in re
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from einkern.compiler.measures import extent_of, known
 from einkern.compiler.passes import stored
 from einkern.ir import affine, build, ordering, ranges, traverse
 from einkern.ir.dtypes import INT32, INT64
-from einkern.ir.nodes import Apply, Axis, Expr, Load, Ragged, Scatter, Stage, Tensor
+from einkern.ir.nodes import Apply, Axis, Carry, Expr, Load, Ragged, Recurrence, Scatter, Stage, Tensor
 
 
 class Sorted:
@@ -36,13 +37,14 @@ class Sorted:
     def key_at(self, rank: Expr) -> Expr:
         return traverse.substitute(self.key, {self.point: Load(self.order, (rank,), False)})
 
+    @cached_property
     def counts(self) -> Tensor:
         return build.scatter([affine.extent(affine.add(self.last, 1))], [self.point], [self.key], affine.index(1))
 
     def starts(self) -> Tensor:
-        """The first rank with each key. The ranks are written from the last to the first."""
-        rank = affine.subtract(affine.add(self.point.extent, -1), self.point)
-        return Scatter(build.fresh_axes([self.last]), affine.index(0), (self.point,), (self.key_at(rank),), "set", rank)
+        """The first rank with each key."""
+        key, before = Axis("key", self.last), Carry(INT64)
+        return Recurrence((), key, before, affine.index(0), build.apply("add", before, build.load(self.counts, [key])))
 
 
 class Segments:
@@ -63,7 +65,7 @@ class Segments:
     def by_place(self) -> Tensor:
         """Every place looks up its run."""
         key = [build.ravel(self.places, self.places)]
-        start, count = (build.load(table, key) for table in (self.sorted.starts(), self.sorted.counts()))
+        start, count = (build.load(table, key) for table in (self.sorted.starts(), self.sorted.counts))
         totals = self._totals(self.places, start, count, known(self.sorted.last))
         return build.onto_initial(self.scatter, Load(totals, (*self.places, *self.row.values()), False))
 
@@ -96,6 +98,11 @@ class Segments:
                 not factor.axes.issuperset(self.row) and not factor.axes.isdisjoint(self.row) for factor in factors
             ):
                 term = build.apply("mul", *(stored(factor, [point, *self.row]) for factor in factors))  # a contraction
+        # What is the same along a row is put in order first: a chain of loads would hold up the row's own.
+        row = self.row.keys()
+        parts = traverse.postorder([term], lambda node: () if row.isdisjoint(node.axes) else node.operands)
+        chained = [part for part in parts if row and row.isdisjoint(part.axes) and len(traverse.loads(part)) > 1]
+        term = traverse.replace(term, {part: stored(part, [point]) for part in chained})
         body = traverse.substitute(term, {point: affine.add(start, step)})
         span = ranges.Range(step, start, build.clamp(count, 0, point.extent))
         return Stage((*runs, *self.row), (step,), scatter.combiner, ranges.within([span], body))
