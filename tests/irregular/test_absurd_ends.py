@@ -1,4 +1,4 @@
-"""An end of 2**62 neither hangs nor reads beyond an array. A failure would, so the calls are made in another process."""
+"""An end of 2**62 neither hangs nor reads beyond an array. In case it does, the calls are made in another process."""
 
 import processes
 

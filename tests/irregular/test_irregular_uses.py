@@ -80,4 +80,4 @@ def test_a_built_folder_serves_forward_and_backward(tmp_path, monkeypatch):
             assert_close(np.stack(by_autograd(fresh, *arguments(size))), by_autograd(twin, *arguments(size)))
         if op.__name__ != "order":
             with pytest.raises(ek.BoundsError, match=r"irregular_uses\.py"):
-                fresh(np.ones((2, 3)), np.array([0, 7]))
+                fresh(np.ones((2, 3)), np.array([0, -9]))

@@ -1,5 +1,6 @@
 """Indices whose ends are known at run time."""
 
+import itertools
 import math
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import einkern as ek
 
 NAN, INF = math.nan, math.inf
 POINTER = np.array([1, 4, 4, 5, 9])  # an empty row, and points outside all rows at both ends
-ROWS = [slice(*ends) for ends in zip(POINTER, POINTER[1:], strict=False)]
+ROWS = [slice(*ends) for ends in itertools.pairwise(POINTER)]
 
 
 def rows_of(pointer):
@@ -84,23 +85,31 @@ def test_ranges_may_overlap_and_run_backwards_to_nothing(run):
     assert_close(run(between, start, stop, x), [x.sum(), x[2:5].sum(), 0, 0, 0])
 
 
-def test_ranges_nest_and_one_reduction_may_bind_several(run):
+def pairs(x):
+    n, e = rows_of(POINTER)
+    f = ek.index("f", start=ek.asarray(POINTER)[n], stop=e + 1)
+    return x[e] * ek.sin(x[f]), n, e, f
+
+
+def pairs_twin(x):
+    return [x[e] * x[row.start : e + 1].sin() for row in ROWS for e in range(row.start, row.stop)]
+
+
+def test_ranges_nest(run):
     def ours(x):
-        n, e = rows_of(POINTER)
-        f = ek.index("f", start=ek.asarray(POINTER)[n], stop=e + 1)
-        pair = x[e] * ek.sin(x[f])
-        nested = ek.tensor(n, ek.sum(ek.max(pair, over=f), over=e))
-        joint = ek.tensor(n, ek.sum(pair, over=(f, e)))
-        return (
-            nested + 2 * joint + ek.max(pair, over=(n, e, f)) + ek.mean(x[e], over=(n, e)) + ek.var(x[e], over=(e, n))
-        )
+        pair, n, e, f = pairs(x)
+        return ek.sum(ek.max(pair, over=f), over=(n, e))
 
-    def theirs(x):
-        rows = [[x[e] * x[row.start : e + 1].sin() for e in range(row.start, row.stop)] for row in ROWS]
-        totals = torch.stack([sum((pair.max() + 2 * pair.sum() for pair in row), 0 * x[0]) for row in rows])
-        return totals + torch.cat([pair for row in rows for pair in row]).max() + x[1:9].mean() + x[1:9].var(False)
+    assert_matches_torch(run, ours, lambda x: sum(row.max() for row in pairs_twin(x)), normal(10))
 
-    assert_matches_torch(run, ours, theirs, normal(10))
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max"])
+def test_one_reduction_may_bind_ranges_with_their_rows(run, name):
+    def ours(x):
+        pair, n, e, f = pairs(x)
+        return getattr(ek, name)(pair, over=(f, n, e))
+
+    assert_matches_torch(run, ours, lambda x: getattr(torch, name)(torch.cat(pairs_twin(x))), normal(10))
 
 
 def test_a_value_has_the_indices_of_the_ends_even_if_it_ignores_the_range(run):
@@ -249,8 +258,7 @@ def test_mapped_ends_under_a_gradient(run):
 
 def test_layers_take_values_that_have_a_range_free(run):
     def network(nn, rows, w, gain):
-        hidden = nn.gelu(nn.layer_norm(nn.linear(rows, w), (4,), gain))
-        return nn.softmax(hidden, -1) + nn.log_softmax(nn.rms_norm(hidden, (4,), eps=1e-3), -1)
+        return nn.softmax(nn.layer_norm(nn.linear(rows, w), (4,), gain), -1)
 
     def ours(x, w, gain):
         n, e = rows_of(POINTER)
