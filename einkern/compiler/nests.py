@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from einkern.compiler.measures import has_reuse, length, serial_axes
 from einkern.ir import ranges, traverse
-from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scan, Tensor, Update
+from einkern.ir.nodes import Axis, Combiner, Expr, Load, Reduce, Scan, Tensor, Update
 
 T = TypeVar("T")
 
@@ -126,6 +126,13 @@ def with_stops(body: Expr) -> tuple[Expr, dict[Axis, Expr]]:
     """The term of `body`, and the length of each of its ranges."""
     spans, term = ranges.unwrap(body)
     return term, {span.axis: span.steps for span in spans}
+
+
+def loops_within(roots: Sequence[Expr], known: Container[Expr] = ()) -> list[Reduce]:
+    """The reductions that can run where `roots` are computed, inner ones first. The others run inside those."""
+    outside = frozenset[Axis]().union(*(root.axes for root in roots))
+    nodes = traverse.postorder(roots, lambda node: () if node in known else node.operands)
+    return [node for node in nodes if isinstance(node, Reduce) and node.axes <= outside]
 
 
 def leaves_of(items: Iterable[Any]) -> list[Any]:

@@ -65,7 +65,9 @@ class Operand:
 def find_operands(root: Expr, axes: Sequence[Axis], constant: set[Expr]) -> list[Operand]:
     """The largest parts of `root` that are reused over `axes`, or that are in `constant`."""
     forms: dict[Expr, tuple[Form, ...]] = {}
+    looping: set[Expr] = set()  # what holds a reduction of its own
     for node in traverse.postorder([root], _parts):
+        looping.update([node] if isinstance(node, Reduce) or not looping.isdisjoint(node.operands) else ())
         own = [_take_apart(node)[0]] if isinstance(node, Axis | Affine) else []
         forms[node] = tuple(
             dict.fromkeys([*filter(None, own), *(form for part in _parts(node) for form in forms[part])])
@@ -77,7 +79,7 @@ def find_operands(root: Expr, axes: Sequence[Axis], constant: set[Expr]) -> list
     def look_inside(node: Expr) -> Sequence[Expr]:
         if not (node.reads or (node.dtype.is_float and node.axes)) or isinstance(node, Reduce):
             return ()
-        if ranges.is_ragged(node):
+        if node in looping or ranges.is_ragged(node):
             return node.operands
         if forms[node] not in bases:
             bases[forms[node]] = _operand(node, forms[node])

@@ -11,7 +11,7 @@ import numpy as np
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import formulas, traverse
-from einkern.ir.nodes import Expr, Program, Ragged, Scan, Scatter, Sort, Stage, Symbol, Tensor
+from einkern.ir.nodes import Expr, Extent, Program, Ragged, Scan, Scatter, Sort, Stage, Symbol, Tensor
 from einkern.jit.arguments import Item
 from einkern.jit.layout import Layouts, Sizes, result_layout
 from einkern.language import tracing
@@ -50,7 +50,7 @@ class Variant:
         self.frozen = [values for _, values in traced.captured]
         self.tensors = (*traced.results, *(check.tensor for check in traced.checks))
         is_dynamic = any(layout.extents for layout in arguments)
-        self._lengths = _dynamic_lengths(traced.results, self.tensors[len(traced.results) :]) if is_dynamic else {}
+        self._lengths = _dynamic_lengths(self.tensors) if is_dynamic else []
         self.assumed = traced.assumed
         extents = (extent for layout in arguments for extent in layout.extents or () if not isinstance(extent, int))
         symbols = traverse.subexpressions(*extents, *self._lengths)
@@ -76,11 +76,11 @@ class Variant:
             return Variant(self.name, self._record, arguments, self.texts, self.reason)
 
     def admits(self, sizes: Sizes) -> bool:
-        """Whether the trace holds at `sizes`: its assumptions do, no extent is negative, no maximum is empty."""
+        """Whether the trace holds at `sizes`: its assumptions do, and no extent is negative."""
         return (
             all(size <= symbol.bounds[1] for symbol, size in sizes.items())
             and not any(formulas.value(gap, sizes) for gap in self.assumed)
-            and all(formulas.value(length, sizes) >= least for length, least in self._lengths.items())
+            and all(formulas.value(length, sizes) >= 0 for length in self._lengths)
         )
 
     def sized(self, sizes: Sizes) -> Variant:
@@ -145,21 +145,13 @@ def parameters_for(arguments: Layouts) -> list[tracing.Parameter]:
     return [tracing.Parameter(layout.as_array(slot), layout.weak) for slot, layout in enumerate(arguments)]
 
 
-def _dynamic_lengths(results: Sequence[Tensor], checks: Sequence[Tensor]) -> dict[Expr, int]:
-    """Each dynamic extent, with the least that it may be."""
-    lengths: dict[Expr, int] = {}
-    for node in traverse.nodes(*results, *checks):
-        extents = [(size, 0) for size in node.shape] if isinstance(node, Tensor) else []
-        if isinstance(node, Stage | Scatter):
-            chooses = isinstance(node, Stage) and node.combiner in ("maximum", "minimum") and node.dtype.kind != "bool"
-            extents += [(axis.extent, int(chooses and node not in checks)) for axis in node.over]
-        elif isinstance(node, Sort):
-            extents.append((node.along.extent, 0))
-        elif isinstance(node, Scan):
-            extents.append((node.length, 0))
-        for extent, least in extents:
-            if not isinstance(extent, int | Ragged):
-                lengths[extent] = max(lengths.get(extent, 0), least)
+def _dynamic_lengths(roots: Sequence[Tensor]) -> list[Expr]:
+    found: list[Extent] = []
+    for node in traverse.nodes(*roots):
+        found += node.shape if isinstance(node, Tensor) else [node.length] if isinstance(node, Scan) else []
+        axes = node.over if isinstance(node, Stage | Scatter) else [node.along] if isinstance(node, Sort) else []
+        found += [axis.extent for axis in axes]
+    lengths = [extent for extent in dict.fromkeys(found) if not isinstance(extent, int | Ragged)]
     if odd := [length for length in lengths if not formulas.can_spell(length)]:
         raise error(TraceError, f"an extent must be integer arithmetic on dynamic ones, and {odd[0]} is not")
     return lengths

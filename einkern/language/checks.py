@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
-from einkern.ir import affine, build, ranges, scans, traverse
+from einkern.ir import affine, build, formulas, ranges, scans, traverse
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Symbol, Tensor, in_order
 from einkern.language import context, extents
@@ -78,14 +78,36 @@ def require_inside(subscript: Value, size: Extent, where: str, writes: bool = Fa
             f"of size {size}. Use {remedy}, or a shorter ek.index(name, extent)"
         )
 
-    ragged = [axis for axis in in_order(expr.axes) if axis.is_ragged]
     is_read = all(axis.settled and axis.extent != 0 for axis in (*subscript.free, *subscript.axes))
-    if ragged and is_read and (ends := subscript.trace.ranges[ragged[-1]].confine(expr, size)):
-        rows = subscript.like(ends[0], free=subscript.free - ragged[-1].axes)
-        _require(ends[0], build.apply("keep", ends[1]), rows, BoundsError, explain)  # no plain sum, for `_outcome`
-        return True
-    _require(build.inside([expr], [size]), expr, subscript, BoundsError, explain)
-    return False
+    is_safe = is_read and _confine(subscript, expr, size, explain)
+    if not is_safe:
+        _require(build.inside([expr], [size]), expr, subscript, BoundsError, explain)
+    return is_safe
+
+
+def _confine(subscript: Value, expr: Expr, size: Extent, explain: Callable[[int], str]) -> bool:
+    """Tries `expr` at the ends of its ranges, and empties a range that fails there, however long it is.
+
+    If `expr` goes steadily along its last range, that is all the check that it needs.
+    """
+    holds, witness, free, is_safe = build.inside([expr], [size]), expr, subscript.free, False
+    while ragged := [axis for axis in in_order(holds.axes) if axis.is_ragged]:
+        index = subscript.trace.ranges[ragged[-1]]
+        pace = ranges.pace(expr, index.axis) if witness is expr else 0
+        is_limited = index.span(subscript.trace.scope).valid is not build.TRUE
+        if not pace and (is_limited or any(ranges.is_ragged(load.tensor) for load in traverse.loads(holds))):
+            break
+        if pace:
+            index.expect_within(formulas.typical(size) / pace)
+        if 0 < pace <= 1:  # the first step that is outside, unless it starts there
+            first = traverse.substitute(expr, {index.axis: affine.index(0)})
+            witness = build.where(build.inside([first], [size]), build.clamp(expr, -1, size), expr)
+        (holds, witness), free = index.at_ends(holds, witness), free - index.axis.axes
+        if index.limit(holds):
+            shown = build.apply("keep", witness)  # no plain sum, which `_outcome` would take for a sure failure
+            _require(holds, shown, subscript.like(expr, free=free), BoundsError, explain)
+            is_safe |= bool(pace)
+    return is_safe
 
 
 def require_nonzero(divisor: Expr, quotient: Value) -> None:

@@ -36,6 +36,7 @@ class Trace:
         self.indices: list[Axis] = []  # in the order of their making
         self.ranges: dict[Axis, RangeIndex] = {}
         self.running: Value | None = None  # where the while loops being traced have not stopped
+        self.masked: dict[Node, Expr] = {}  # the scatters that write only where that held
         self.bound: list[Axis] = []  # every index that `over=` or `ek.tensor` has bound, in order
         # The counter and states of each scan being traced, outermost first.
         self.scope: tuple[frozenset[Node], ...] = ()

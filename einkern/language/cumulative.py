@@ -6,7 +6,7 @@ from typing import Any
 
 from einkern.ir import build, formulas
 from einkern.ir.dtypes import FLOAT64
-from einkern.language import extents, shaping
+from einkern.language import elementwise, extents, reductions, shaping
 from einkern.language.binding import index, tensor
 from einkern.language.loops import scan
 from einkern.language.promotion import astype, converted
@@ -26,6 +26,8 @@ def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
     terms = shaping.moveaxis(value, axis, 0)
     if value.element.is_float:
         terms = converted(terms, FLOAT64)  # so that the error does not grow with the length
+    if any(axis.is_ragged for axis in value.free):
+        return shaping.moveaxis(converted(_by_masks(terms, reductions.sum, 0), value.element, value.origin), 0, axis)
     totals = _running_totals(terms, lambda total: converted(total, value.element, value.origin))
     return shaping.moveaxis(totals, 0, axis)
 
@@ -41,12 +43,21 @@ def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
     if value.element.is_float:
         factors = converted(factors, FLOAT64)  # so that the error does not grow with the length
 
+    if any(axis.is_ragged for axis in value.free):
+        return shaping.moveaxis(converted(_by_masks(factors, reductions.prod, 1), value.element, value.origin), 0, axis)
+
     # No blocks: one could overflow where the running product does not, and a zero before it would then make NaN.
     def step(product: Value, factor: Value) -> tuple[Value, Value]:
         return product * factor, converted(product * factor, value.element, value.origin)
 
     one = factors.like(build.const(1, factors.expr.dtype), factors.extents[1:])
     return shaping.moveaxis(scan(step, one, factors)[1], 0, axis)
+
+
+def _by_masks(terms: Value, reduce: Callable[..., Value], identity: int) -> Value:
+    """A carry cannot have a range free, so each total is then a reduction of its own."""
+    place, earlier = index("place", terms.shape[0]), index("earlier", terms.shape[0])
+    return tensor(place, reduce(elementwise.where(earlier <= place, terms[earlier], identity), over=earlier))
 
 
 def _running_totals(terms: Value, rounded: Callable[[Value], Value] = lambda total: total) -> Value:

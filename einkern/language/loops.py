@@ -17,6 +17,7 @@ from einkern.ir.nodes import (
     LoopCounter,
     Scan,
     Scanned,
+    Scatter,
     State,
     Tensor,
     While,
@@ -68,22 +69,37 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
             raise error(kind, f"the condition of a while_loop must give one bool, not {tree.unflatten(shape, tests)}")
         return converted(running & tests[0], BOOL)
 
-    def step(carry: tuple[list[Value], Value], steps_left: Value | None) -> Any:
+    def step(carry: tuple[list[Value], Value], number: Value | None) -> Any:
         carries, running = carry
         with trace.only_where(running):
             outcome, shape = without_own_indices(partial(relay, body, tree.unflatten(structure, carries)))
         updates = _carries(tree.unflatten(shape, outcome), structure, "the body of a while_loop")
-        kept = [where(running, new, _accommodate(old, new)) for old, new in zip(carries, updates, strict=True)]
-        return (kept, goes_on(running if steps_left is None else running & (steps_left > 0), kept)), None
+        pairs = [(_accommodate(old, new), new) for old, new in zip(carries, updates, strict=True)]
+        kept = [new if _only_written(old, new, running) else where(running, new, old) for old, new in pairs]
+        return (kept, goes_on(running if number is None else running & (number + 1 < max_steps), kept)), None
 
     carries = [lift(leaf) for leaf in leaves]
     first = goes_on(lift(True) if trace.running is None else trace.running, carries)
     first = first.like(build.apply("and", first.expr, checks.passed_so_far()))  # it might never end on made-up values
-    left, length = None, MAX_EXTENT
+    numbers, length = None, MAX_EXTENT
     if max_steps is not None:
         extents.extent(max_steps, "max_steps")
-        left, length = arange(max_steps)[::-1], max_steps
-    return tree.unflatten(structure, _loop(While, step, (carries, first), left, False, length)[0][0])
+        numbers, length = arange(max_steps), max_steps
+    return tree.unflatten(structure, _loop(While, step, (carries, first), numbers, False, length)[0][0])
+
+
+def _only_written(old: Value, new: Value, running: Value) -> bool:
+    """Whether `new` is `old` after some indexed writes, all of which are dropped where the loop is not `running`."""
+    expr = new.expr
+    while (
+        isinstance(expr, Load)
+        and old.trace.masked.get(expr.tensor) is running.expr
+        and isinstance(scatter := expr.tensor, Scatter)
+    ):
+        if not all(at is axis or axis.extent == 1 for at, axis in zip(expr.subscripts, scatter.axes, strict=True)):
+            return False
+        expr = scatter.initial
+    return expr is old.expr and new.expr is not old.expr
 
 
 def _loop(kind: type[Scan], step: Callable[[Any, Any], Any], init: Any, xs: Any, reverse: bool, length: Any) -> Any:

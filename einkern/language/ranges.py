@@ -1,12 +1,12 @@
 """Indices that run between two ends, which may be known only when the op runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build, formulas, ranges, traverse
 from einkern.ir.dtypes import BOOL, INT64
-from einkern.ir.nodes import Axis, Const, Expr, Extent, Load, Node, Ragged, Stage, in_order
+from einkern.ir.nodes import Axis, Const, Expr, Load, Node, Ragged, Tensor, Within, in_order
 from einkern.ir.ranges import Range
 from einkern.language import context
 from einkern.language.operands import lift
@@ -28,8 +28,11 @@ class RangeIndex(Index):
         first, last = (build.cast(end.expr, INT64) for end in ends)
         super().__init__(name, Ragged.about(name, _SHORT))
         self._range = span = Range.between(self.axis, first, last)
+        running = self.trace.running
+        if running is not None and running.expr.axes <= span.rows:  # a lane that has stopped may hold any ends
+            self._range = span = span._replace(length=build.where(running.expr, span.length, affine.index(0)))
         self._is_piece = first.reads and last.reads  # such ends mostly cut an axis into pieces, one for each row
-        self._limits: dict[Expr, Scope] = {}  # what must hold for it to stay in bounds, and inside which scans
+        self._limits: list[tuple[Expr, Scope]] = []  # what must hold for it to stay in bounds, and inside which scans
         self.expr, self.free = affine.add(span.start, span.axis), span.axis.axes.union(*(end.free for end in ends))
         self.trace.ranges[span.axis] = self
         if isinstance(span.length, Const):
@@ -42,34 +45,36 @@ class RangeIndex(Index):
         )
 
     def span(self, scope: Scope) -> Range:
-        limits = [limit for limit, inside in self._limits.items() if inside == scope[: len(inside)]]
-        return self._range._replace(valid=build.all_of(limits))
+        limits = [limit for limit, inside in self._limits if inside == scope[: len(inside)]]
+        return self._range._replace(valid=build.all_of(dict.fromkeys(limits)))
 
-    def confine(self, subscript: Expr, size: Extent) -> tuple[Expr, Expr] | None:
-        """Empties the range wherever it would take `subscript` outside `size`, if its ends alone can tell.
-
-        Gives a test that it does not, and the value to report where it does. Neither depends on the range.
-        """
-        span = self._range
-        others = in_order(subscript.axes - span.rows - span.axis.axes)
-        pace = ranges.pace(subscript, span.axis)
-        if not pace or any(axis.is_ragged or not axis.settled or self.trace.running is not None for axis in others):
-            return None
-        first, last = (
-            traverse.substitute(subscript, {span.axis: at}) for at in (affine.index(0), affine.add(span.length, -1))
+    def at_ends(self, holds: Expr, witness: Expr) -> tuple[Expr, Expr]:
+        """Whether `holds` is true at the first step and the last, if there are any, and `witness` where it is not."""
+        steps = affine.index(0), affine.add(self._range.length, -1)
+        begins, ends, first, last = (
+            traverse.guard_loads(traverse.substitute(value, {self.axis: at}))
+            for value in (holds, witness)
+            for at in steps
         )
-        begins = build.inside([first], [size])
-        stays = build.apply("and", begins, build.inside([last], [size]))
-        holds = valid = build.apply("or", build.apply("eq", span.length, affine.index(0)), stays)
-        if over := tuple(axis for axis in others if axis in holds.axes):
-            rows = in_order(ranges.with_rows(holds.axes.difference(over), spans_of(span.rows)))
-            valid = Load(Stage(rows, over, "minimum", holds), rows, False)
-        if not self._limits and not isinstance(span.length, Const):
-            rows_known = [formulas.typical(axis.extent) for axis in span.rows if axis.settled]
-            cuts = max(rows_known, default=1) if self._is_piece else 2
-            self._expect(int(formulas.typical(size) / pace / max(cuts, 1)))
-        self._limits.setdefault(valid, self.trace.scope)
-        return holds, build.where(begins, build.clamp(last, -1, size) if pace <= 1 else last, first)
+        is_empty = build.apply("eq", self._range.length, affine.index(0))
+        return build.apply("or", is_empty, build.apply("and", begins, ends)), build.where(begins, last, first)
+
+    def limit(self, holds: Expr) -> bool:
+        """Empties the range wherever `holds` fails, for any value of its other indices. Says whether it could."""
+        kept = with_rows(self._range.rows)
+        over = in_order(with_rows(holds.axes) - kept)
+        if over and self.trace.running is not None:  # a lane that has stopped must not empty it for the others
+            return False
+        rows = in_order(kept)
+        valid = Load(ranges.reduction(rows, over, "minimum", holds, spans_of(over)), rows, False) if over else holds
+        self._limits.append((valid, self.trace.scope))
+        return True
+
+    def expect_within(self, steps: float) -> None:
+        """Guesses its length, from the first subscript that allows it so many steps."""
+        if not self._limits and not isinstance(self._range.length, Const):
+            rows = [formulas.typical(axis.extent) for axis in self._range.rows if axis.settled]
+            self._expect(int(steps / max(max(rows, default=1) if self._is_piece else 2, 1)))
 
     def _expect(self, length: int) -> None:
         assert isinstance(self.axis.extent, Ragged)
@@ -81,6 +86,29 @@ def spans_of(axes: Iterable[Axis], scope: Scope | None = None) -> list[Range]:
     trace = context.current()
     found = {axis for each in axes if each in trace.ranges for axis in trace.ranges[each].free if axis.is_ragged}
     return [trace.ranges[axis].span(trace.scope if scope is None else scope) for axis in in_order(found)]
+
+
+def with_every_limit(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`roots`, where a reduction also skips a range that only a later subscript showed to be out of bounds."""
+    spans = {axis: index.span(()) for axis, index in context.current().ranges.items()}
+
+    def is_circular(span: Range) -> bool:
+        return any(isinstance(node, Within) and node.axis is span.axis for node in traverse.nodes(span.valid))
+
+    late = {axis: span.valid for axis, span in spans.items() if not is_circular(span)}
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if (
+            not (isinstance(node, Within) and isinstance(original, Within))
+            or late.get(node.axis, original.valid) is original.valid
+        ):
+            return None
+        is_plain = original.length is spans[node.axis].length and original.valid in traverse.subexpressions(
+            late[node.axis], build.TRUE
+        )
+        return Within(node.axis, node.start, node.length, late[node.axis], node.term) if is_plain else None
+
+    return traverse.rewrite(roots, rule) if late else tuple(roots)
 
 
 def with_rows(axes: frozenset[Axis]) -> frozenset[Axis]:

@@ -184,6 +184,9 @@ class _Reduction:
         if needs_elements and builtins.any(axis.extent == 0 for axis in self._over):
             what = extents.show_indices(indices) if indices else f"an empty axis of {value}"
             raise error(ShapeError, f"{needs_elements} over {what} has no elements to choose from")
+        for size in [each.extent for each in self._over if needs_elements and not each.is_ragged]:
+            if not isinstance(size, int):
+                extents.assume(value.like(build.apply("ne", size, affine.index(0))))
 
     @property
     def count(self) -> Value:

@@ -16,6 +16,7 @@ from einkern.language.context import active
 from einkern.language.finishing import finish
 from einkern.language.operands import is_array, lift, whole
 from einkern.language.promotion import settled_type, stored
+from einkern.language.ranges import with_every_limit
 from einkern.language.sites import error
 from einkern.language.value import Origin, Value
 
@@ -49,7 +50,8 @@ def trace(
         values, structure = without_own_indices(lambda: body(*arguments))
         results = [build.elementwise(value.axes, stored(value, settled_type(value))) for value in values]
         checks = within((), state.checks + decide(state.requirements))
-    finished = finish([*results, *(check.tensor for check in checks)])
+        roots = with_every_limit([*results, *(check.tensor for check in checks)])
+    finished = finish(roots)
     moved = tuple(check.moved_to(tensor) for check, tensor in zip(checks, finished[len(results) :], strict=True))
     return Traced(finished[: len(results)], structure, tuple(state.captured), moved, tuple(state.assumed))
 

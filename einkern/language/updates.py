@@ -124,6 +124,12 @@ def _write(
     points = (*ranges.rows_first(bound, {span.axis: span.rows for span in spans}), *inner)
     witnesses = {requirement.witness for requirement in x.trace.requirements}
     places = [build.where(_is_meant(at, witnesses), at, affine.index(-1)) for at in subscripts]
+    running = build.TRUE if x.trace.running is None else x.trace.running.expr
+    chosen = [dim for dim, at in enumerate(places) if not isinstance(at, Axis)]
+    if is_masked := bool(chosen) and bool(running.axes) and running.axes <= set(outer):
+        places[chosen[0]] = build.where(
+            running, places[chosen[0]], affine.index(-1)
+        )  # cheaper than a copy of the carry
     if any(axis.is_ragged for axis in outer):
         return x.like(_by_searching(x, outer, points, places, combiner, term), free=frozenset(outer))
     initial = x.expr
@@ -132,6 +138,8 @@ def _write(
     scatter = Scatter(
         (*outer, *x.axes), initial, (*outer, *points), (*outer, *places), combiner, ranges.within(spans, term)
     )
+    if is_masked:
+        x.trace.masked[scatter] = running
     return x.like(build.cast(Load(scatter, (*outer, *subscripts_of(x)), False), x.expr.dtype), free=frozenset(outer))
 
 

@@ -17,11 +17,11 @@ from einkern.compiler.cpu.task_prefetch import TaskPrefetch
 from einkern.compiler.cpu.vectorise import Locate, Vectoriser, vector_lanes
 from einkern.compiler.elementary import expand
 from einkern.compiler.measures import ceil_div, is_static, length, volume
-from einkern.compiler.nests import Nest, Reduction, Tile, with_stops
+from einkern.compiler.nests import Nest, Reduction, Tile, loops_within, with_stops
 from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import FLOAT32
 from einkern.ir.loops import Assign, Block, Register, Reload, Statement, Store, When
-from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, Load, Reduce
+from einkern.ir.nodes import Apply, Axis, Const, Expr, Extent, Load, Reduce, Tensor
 from einkern.ir.target import Target
 
 _UNROLLED_INSTRUCTIONS = 160
@@ -55,6 +55,7 @@ class Microkernel:
     ) -> None:
         self.nest, self.locate, self.target = nest, locate, target
         self.distances, self.streaming, self.prefetch = distances, streaming, prefetch
+        self.totals: dict[Expr, list[Expr]] = {}  # of the reductions that ran before this one began
         self.value = self.expanded(nest.value)
         self.subscripts = [self.expanded(subscript) for subscript in nest.subscripts]
         self.gathers = [load for load in map(self.expanded, gathered_ahead(nest, target)) if isinstance(load, Load)]
@@ -121,24 +122,19 @@ class Microkernel:
         return (*self.inner_loops([stop], scalars), *let(f"{axis.name}_stop", scalars.evaluate(stop)[0], body))
 
     def inner_loops(self, roots: Sequence[Expr], vectors: Vectoriser) -> Block:
-        """Runs the reductions within `roots`, and tells `vectors` their totals."""
+        """Runs the reductions within `roots`, each as far out as it can, and gives `vectors` their totals."""
         statements: Block = ()
-        for node in traverse.postorder(roots, lambda node: () if isinstance(node, Reduce) else node.operands):
-            if isinstance(node, Reduce):
-                part, (term, stops), tile = vectors.narrowed(node), with_stops(node.body), Tile()
-                if across := node.vector:
-                    lanes = vector_lanes(term, across, self.target)
-                    tile = Tile({across: lanes * min(ceil_div(length(across), lanes), _INNER_VECTORS)}, across, lanes)
-                over = ranges.rows_first(
-                    sorted(node.over, key=lambda axis: axis is across), {a: s.axes for a, s in stops.items()}
-                )
-                reduction = Reduction(over, node.combiner, term, Load(self.nest.tensor, (), False))
-                tile = tile if across else Tile(lanes=part.lanes)
-                nest = Nest(self.nest.tensor, (), (), reduction.total, reduction, tile=tile, stops=stops)
+        totals = dict(self.totals)
+        for node in loops_within(roots, totals):
+            part = vectors.narrowed(node)
+            if node not in totals:
+                nest = _as_nest(node, self.nest.tensor, part.lanes, self.target)
                 writer = Microkernel(nest, self.locate, self.target, {}, False, None)
-                loops, totals = _Accumulation(writer, reduction, part, {}).run({}, build.TRUE)
+                writer.totals = totals
+                assert nest.reduction
+                loops, totals[node] = _Accumulation(writer, nest.reduction, part, {}).run({}, build.TRUE)
                 statements += loops
-                vectors.adopt(node, totals)
+            vectors.adopt(node, totals[node])
         return statements
 
     def expanded(self, root: Expr) -> Expr:
@@ -218,7 +214,7 @@ class _Accumulation:
             """Most ranges are too short to need a second set of accumulators."""
             self.extents[levels[0].axis], own = stop, [level for level in levels if level.axis is levels[0].axis]
             blocked = self._loop(levels, values, registers)
-            if len(own) == 1 or own[-1].restarts:
+            if len(own) == 1 or own[-1].restarts or loops_within(self.terms):
                 return blocked
             is_short = build.apply("le", stop, affine.index(own[-1].count * own[-1].stride))
             plain = [replace(own[-1], is_outermost=True, count=levels[0].count), *levels[len(own) :]]
@@ -276,7 +272,7 @@ class _Accumulation:
         steps = self.taps
         for level in levels:
             steps *= level.count + (level.axis is self.across)
-        if any(isinstance(node, Reduce) for node in traverse.subexpressions(*self.terms)):
+        if loops_within(self.terms):
             return False
         each = self.count * (1 + sum(map(measures.total_instructions, self.terms)))
         if self.tap or (self.is_crowded and self.nest.reuses):
@@ -310,6 +306,25 @@ class _Accumulation:
             targets.append(register)
             updates.append(sums[register])
         return (*inner, *ahead_of(updates, (), self.distances), _assign(targets, updates))
+
+
+def _as_nest(node: Reduce, tensor: Tensor, lanes: int, target: Target) -> Nest:
+    """A nest with no axes. It has the `lanes` of the tile round it, unless it has a vector of its own."""
+    (term, stops), across, tile = with_stops(node.body), node.vector, Tile(lanes=lanes)
+    if across:
+        lanes = vector_lanes(term, across, target)
+        tile = Tile({across: lanes * min(ceil_div(length(across), lanes), _INNER_VECTORS)}, across, lanes)
+    over = sorted(node.over, key=lambda axis: axis is across)
+    rows, total = {axis: stop.axes for axis, stop in stops.items()}, Load(tensor, (), False)
+    return Nest(
+        tensor,
+        (),
+        (),
+        total,
+        Reduction(ranges.rows_first(over, rows), node.combiner, term, total),
+        tile=tile,
+        stops=stops,
+    )
 
 
 def is_window(nest: Nest) -> bool:

@@ -9,11 +9,11 @@ from einkern.compiler.cpu.groups import Group, Member
 from einkern.compiler.cpu.vectorise import Vectoriser
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, known, length, size_in_bytes, volume
-from einkern.compiler.nests import Nest, tensors_of
+from einkern.compiler.nests import Nest, loops_within, tensors_of
 from einkern.ir import affine, traverse
 from einkern.ir.dtypes import BOOL
 from einkern.ir.loops import ALIGNMENT, STREAMING_BYTES, Block, Buffer, Fetch, Prefetch, Write
-from einkern.ir.nodes import Axis, Expr, Load, Reduce, Tensor
+from einkern.ir.nodes import Axis, Expr, Load, Tensor
 from einkern.ir.target import Target
 
 Distances = Mapping[Buffer, int]  # how many elements ahead of each access to ask for
@@ -106,7 +106,7 @@ def gathered_ahead(nest: Nest, target: Target) -> list[Expr]:
             or not is_stream(load.tensor, target)
         ):
             continue
-        if not any(isinstance(node, Reduce) for node in traverse.subexpressions(load)):
+        if not loops_within([load]):
             row = min(volume(load.axes - jumping), known(load.tensor.shape[-1])) * load.dtype.size
             ahead = affine.add(steps[-1], min(ceil_div(costs.GATHERED_BYTES, row), costs.GATHERED_ROWS))
             moved = [traverse.guard_loads(traverse.substitute(at, {steps[-1]: ahead})) for at in load.subscripts]

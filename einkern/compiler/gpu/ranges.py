@@ -2,7 +2,7 @@
 
 from einkern.compiler.gpu.accumulators import Accumulators
 from einkern.compiler.gpu.emitter import Emitter
-from einkern.compiler.nests import Nest, with_stops
+from einkern.compiler.nests import Nest, loops_within, with_stops
 from einkern.compiler.passes import local_pass
 from einkern.ir import build, ranges, traverse
 from einkern.ir.nodes import Axis, Expr, Node, Reduce, Stage
@@ -19,20 +19,17 @@ def nest_ranges(node: Node) -> Node | None:
 
 
 def has_inner_loops(nest: Nest) -> bool:
-    return any(isinstance(node, Reduce) for node in traverse.subexpressions(*nest.expressions))
+    return bool(loops_within(nest.expressions))
 
 
 def run_inner_loops(code: Emitter, root: Expr) -> Expr:
     """Writes the loops of the reductions within `root`, and gives `root` in terms of their totals."""
-    nodes = traverse.postorder([root], lambda node: () if isinstance(node, Reduce) else node.operands)
-    totals: dict[Expr, Expr] = {}
-    for node in nodes:
-        if isinstance(node, Reduce):
-            term, stops = with_stops(node.body)
-            totals[node] = _total(
-                code, node, ranges.rows_first(node.over, {a: s.axes for a, s in stops.items()}), term, stops
-            )
-    return traverse.replace(root, totals) if totals else root
+    while loops := loops_within([root]):
+        node = loops[0]
+        term, stops = with_stops(node.body)
+        over = ranges.rows_first(node.over, {axis: stop.axes for axis, stop in stops.items()})
+        root = traverse.replace(root, {node: _total(code, node, over, term, stops)})
+    return root
 
 
 def _total(code: Emitter, node: Reduce, over: tuple[Axis, ...], term: Expr, stops: dict[Axis, Expr]) -> Expr:

@@ -12,6 +12,7 @@ from einkern.compiler import costs
 from einkern.compiler.measures import (
     copied_by,
     elements,
+    expressions_of,
     known,
     length,
     nominal_stride,
@@ -134,6 +135,7 @@ def normalise_axes(program: Program) -> Program:
             is_own = isinstance(result, Stage | _UNSHAPED) and result not in outputs
             outputs[result if is_own else Distinct.like(build.copy_of(result))] = output
     reshaped: dict[Node, Reshaped] = {}
+    overwritten = {origin_of(node) for node in traverse.nodes(*outputs) if isinstance(node, Scatter)}
 
     def rule(node: Node, original: Node) -> Node | None:
         # A stage keeps its old shape here. Its readers switch to the new one, which drops the old.
@@ -159,6 +161,8 @@ def normalise_axes(program: Program) -> Program:
             is_view = (
                 isinstance(origin_of(tensor), Scatter | Scanned) if is_next else not total_instructions(tensor.body)
             )
+            if not is_next and not origin_of(tensor):  # read last, it would keep a scatter from overwriting its source
+                is_view &= overwritten.isdisjoint(load.tensor for load in traverse.loads(*expressions_of(original)))
             if is_view or is_computed:
                 return Distinct.like(tensor)
         axes = build.fresh_axes(tensor.shape)
