@@ -24,7 +24,13 @@ from einkern.nn.convolutions import (
     conv_transpose3d as conv_transpose3d,
 )
 from einkern.nn.ctc import ctc_loss as ctc_loss
-from einkern.nn.layers import dropout as dropout, embedding as embedding, linear as linear, one_hot as one_hot
+from einkern.nn.layers import (
+    dropout as dropout,
+    embedding as embedding,
+    embedding_bag as embedding_bag,
+    linear as linear,
+    one_hot as one_hot,
+)
 from einkern.nn.losses import (
     binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
     cross_entropy as cross_entropy,
