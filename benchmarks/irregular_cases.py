@@ -64,6 +64,22 @@ def window_attention_twin(q, k, v, window=128):
     return F.scaled_dot_product_attention(q[None], k[None], v[None], (gap >= 0) & (gap < window))[0]
 
 
+def paged_attention(query, keys, values, pages, lengths):
+    b, h = ek.indices("b h")
+    q, j = query[b, h], ek.index("j", stop=lengths[b])
+    place = pages[b, j // 16], j % 16, h
+    score = q @ keys[place] / math.sqrt(query.shape[2])
+    return ek.tensor((b, h), ek.sum(ek.exp(score - ek.logsumexp(score, over=j)) * values[place], over=j))
+
+
+def paged_attention_twin(query, keys, values, pages, lengths):
+    def one(q, own, length):
+        k, v = (cache[own[: -(-length // 16)]].flatten(0, 1)[:length].transpose(0, 1)[None] for cache in (keys, values))
+        return F.scaled_dot_product_attention(q[None, :, None], k, v)[0, :, 0]
+
+    return torch.stack(list(map(one, query, pages, lengths.tolist())))
+
+
 def nearest(query, points):
     i, j = ek.indices("i j")
     return ek.top_k(ek.tensor((i, j), ((query[i] - points[j]) ** 2).sum()), 16, largest=False)[0]
@@ -110,8 +126,11 @@ def suite(small=False):
 
     def paged():
         batch, pages = size(16, 3), size(128, 2)
-        cache, table = normal(batch * pages, 16, 2, 8, 64), torch.randperm(batch * pages).view(batch, pages)
-        return normal(batch, 8, 64), normal(batch, 2, 8, 64), cache, table, torch.randint(16 * pages - 1, (batch,))
+        caches, table = (
+            [normal(batch * pages, 16, 8, 64) for _ in "kv"],
+            torch.randperm(batch * pages).view(batch, pages),
+        )
+        return normal(batch, 8, 64), *caches, table, torch.randint(1, 16 * pages, (batch,))
 
     def experts():
         shapes = (width, 8), (8, width, 2 * width), (8, 2 * width, width)
@@ -123,9 +142,6 @@ def suite(small=False):
 
     def rows_and_ids():
         return normal(edges, 64, grad=True), torch.randint(nodes, (edges,))
-
-    def first(function):
-        return lambda *args: function(*args)[0]
 
     return {
         "sparse_product_train": Case(sparse_product, sparse_product_twin, sparse(64, grad=True)),
@@ -154,7 +170,7 @@ def suite(small=False):
             lambda: (*heads(), F.pad((torch.randperm(length - 1)[: size(15, 3)] + 1).sort().values, (1, 0))),
         ),
         "window_attention_train": Case(window_attention, window_attention_twin, heads),
-        "paged_decode": Case(first(gallery.paged_decode), first(gallery.paged_decode_twin), paged),
+        "paged_attention": Case(paged_attention, paged_attention_twin, paged),
         "experts_train": Case(gallery.experts, gallery.experts_twin, experts),
         "row_gather": Case(
             lambda x, ids: x[ids],

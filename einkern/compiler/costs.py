@@ -16,6 +16,7 @@ CONFLICT, CONFLICTING_ROWS = 2.0, 64  # for a read that goes down more than so m
 # Cycles round the tiles.
 NEST = 100.0  # to set up the loops of a nest
 TASK = 60.0  # to enter one nest in one task
+RAGGED_TASK = 4000.0  # for the first rows of a task with ranges, which nothing has prefetched
 LAUNCH = 8000.0  # to start and join the threads
 COPY, TRANSPOSING_COPY = 0.5, 1.5  # to pack one element
 BYTE = (0.0, 1 / 64, 1 / 48, 1 / 12, 1 / 6, 2.0)  # to move one, as the data outgrows L1, L2 and L3
@@ -56,6 +57,7 @@ SWEPT_POINTS = 1 << 16  # in a step, which has to launch several kernels
 
 # How a sort runs.
 COUNTED_SORT = 48  # keys in a row that is sorted by comparing every pair
+SELECTED_KEYS = 8  # that may be found one after another, each by two passes over the row
 FILTERED_SORT = 8  # keys for each one that is wanted, from which most are thrown out first
 SORTING, SORT_START = 20.0, 2000.0  # cycles for a key, and for a row
 

@@ -8,6 +8,7 @@ from einkern.compiler.cpu.lowering import CpuLowering
 from einkern.compiler.passes import Pass, reductions
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.cse import merge_common_subexpressions, merge_sorts
+from einkern.compiler.passes.disjoint_ranges import check_whole_axes
 from einkern.compiler.passes.grouping import group_rows
 from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
@@ -49,6 +50,7 @@ CPU_PASSES: list[Pass] = [
     sweep_ranges,
     *FUSING_PASSES,
     find_recurrences,
+    check_whole_axes,
     arrange_scatters,
     group_rows,
     merge_sorts,

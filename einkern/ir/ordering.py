@@ -38,6 +38,32 @@ def sort_by_counting(node: Sort) -> Stage:
     return build.elementwise(narrow.axes, build.cast(Load(narrow, narrow.axes, False), INT64))
 
 
+def sort_by_selection(node: Sort) -> Stage:
+    """Finds the least key, and then the least of those that follow it, and so on. It suits a very small count."""
+    assert isinstance(node.count, int)
+    along, rank, dtype = (
+        node.along,
+        Axis("rank", node.count),
+        INT32 if affine.greatest(node.along.extent) < INT32.limits[1] else INT64,
+    )
+    keys = build.elementwise((*node.axes, along), node.key)
+    own = Load(keys, keys.axes, False), build.cast(along, dtype)
+
+    def least(value: Expr, where: Expr) -> Expr:
+        body = build.where(where, value, build.identity("minimum", value.dtype))
+        return Load(Stage(node.axes, (along,), "minimum", body), node.axes, False)
+
+    is_left, found = build.TRUE, None
+    for number in range(node.count):
+        key = least(own[0], is_left)
+        position = least(own[1], build.apply("and", is_left, build.apply("eq", own[0], key)))
+        is_left = precedes((key, position), own)
+        found = (
+            position if found is None else build.where(build.apply("eq", rank, affine.index(number)), position, found)
+        )
+    return build.elementwise((*node.axes, rank), build.cast(found or affine.index(0), INT64))
+
+
 def precedes(first: tuple[Expr, Expr], second: tuple[Expr, Expr]) -> Expr:
     """Compares (key, position) pairs."""
     wins_tie = build.apply("and", build.apply("eq", first[0], second[0]), build.apply("lt", first[1], second[1]))

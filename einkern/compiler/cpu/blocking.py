@@ -88,7 +88,7 @@ class _Traffic:
             else:
                 size *= extent
         if self.gathers:
-            return min(size, sum([loaded * _part(sizes, dims) for loaded, dims in self.gathers])), run or size
+            return sum([loaded * _part(sizes, dims) for loaded, dims in self.gathers]), run or size
         return self.share * size, run or size
 
 
@@ -209,7 +209,7 @@ class _Costs:
         average = list(map(operator.truediv, self.extents, counts))
         tasks, spans = math.prod(counts), [interval.size(average) for interval in self.bounds]
 
-        each = costs.TASK * len(members)
+        each = costs.TASK * len(members) + costs.RAGGED_TASK * self.is_ragged
         for cycles, dims in self.work:
             each += cycles * _part(spans, dims)
         sizes = [traffic.measure(spans)[0] for traffic in self.scratch]

@@ -22,7 +22,9 @@ class Candidates:
         nest, self.target = model.nest, model.target
         self.vector, self.lanes, self.windows = vector, model.lanes, step.windows
         self.reads = [axes for axes in step.memory if axes]
-        each = sum(step.compute.values()) / costs.INSTRUCTION
+        # A tile has one row of a range, so what does not vary across the lanes is written only once.
+        is_ragged = any(axis.is_ragged for axis in nest.over)
+        each = sum(cost for axes, cost in step.compute.items() if vector in axes or not is_ragged) / costs.INSTRUCTION
         self.spare = self.target.registers - (1 if each <= 1 and self.target.has_fma else 2 if each <= 4 else 6)
         # An axis that only selects among terms adds accumulators, but hardly any instructions.
         selectors = [a for a in nest.axes if length(a) <= 4 and not any(a in axes for axes in self.reads)]

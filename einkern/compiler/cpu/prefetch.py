@@ -43,7 +43,8 @@ def is_stream(tensor: Tensor, target: Target) -> bool:
 def bypasses_cache(member: Member, group: Group, storage: Storage, target: Target) -> bool:
     """Whether `member` writes whole lines, one after another, in a kernel too large to leave them in any cache."""
     nest, tile = member.nest, member.nest.tile
-    if not (target.is_x86 and member.stored and nest.movable) or nest.reduction or nest.tensor in group.reads:
+    is_once = nest.movable or nest.role == "before scatter"
+    if not (target.is_x86 and member.stored and is_once) or nest.reduction or nest.tensor in group.reads:
         return False
     if 4 * group.traffic < 3 * target.l3_bytes or tile.vector is None or tile.vector is not nest.axes[-1]:
         return False

@@ -3,9 +3,10 @@
 Every comparison puts the lesser first, so a partner beyond the end changes nothing, and no length needs padding.
 """
 
-from einkern.compiler import costs
-from einkern.compiler.measures import is_static, length
+import math
+
 from einkern.compiler.passes import local_pass
+from einkern.compiler.passes.sorts import as_stages
 from einkern.ir import affine, build, ordering
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Expr, Load, LoopCounter, Node, Scan, Scanned, Sort, State
@@ -15,8 +16,8 @@ from einkern.ir.nodes import Axis, Expr, Load, LoopCounter, Node, Scan, Scanned,
 def sort_by_network(node: Node) -> Node | None:
     if not isinstance(node, Sort):
         return None
-    if is_static(node.along) and length(node.along) <= costs.COUNTED_SORT:
-        return ordering.sort_by_counting(node)
+    if stages := as_stages(node, math.inf):
+        return stages
     own, axes = node.along, (*node.axes, node.along)
     shape = tuple(axis.extent for axis in axes)
     keys, positions, run, gap = State(node.key.dtype, shape), State(INT64, shape), State(INT64, ()), State(INT64, ())

@@ -5,9 +5,14 @@
 That has as many points as shapes say, and so can be sorted, or may be no scatter at all.
 """
 
+from collections.abc import Container, Sequence
+
+from einkern.compiler import costs
 from einkern.compiler.measures import distinct_axes, elements, known, length, volume
-from einkern.ir import affine, build, ranges, traverse
-from einkern.ir.nodes import Axis, Expr, Load, Scatter, Stage, in_order
+from einkern.compiler.nests import loops_within
+from einkern.compiler.passes import local_pass
+from einkern.ir import affine, build, control, ranges, traverse
+from einkern.ir.nodes import Axis, Expr, Extent, Load, Node, Scatter, Stage, Tensor, in_order
 
 _SHORT = 16  # ranges no longer than this may follow one another, however short their axis
 
@@ -15,21 +20,11 @@ _SHORT = 16  # ranges no longer than this may follow one another, however short 
 def over_positions(scatter: Scatter) -> tuple[Expr, Scatter] | None:
     """Whether the ranges do follow one another, and what the scatter is if so. None if that is unlikely."""
     spans, term = ranges.unwrap(scatter.body)
-    if len(spans) != 1 or not spans[0].start.reads:
+    reads = [*traverse.loads(term, *scatter.subscripts), Load(scatter, scatter.subscripts, False)]
+    if len(spans) != 1 or not (found := _pieces(spans[0], reads, distinct_axes(scatter))):
         return None
-    span, position = spans[0], affine.add(spans[0].start, spans[0].axis)
-    accesses = [load for load in traverse.loads(term, *scatter.subscripts) if not load.guarded]
-    accesses.append(Load(scatter, scatter.subscripts, False))
-    read = next((load for load in accesses if position in load.subscripts), None)
-    row = max(in_order(span.start.axes.difference(distinct_axes(scatter))), key=length, default=None)
-    if read is None or row is None:
-        return None
-    size, batch = read.tensor.shape[read.subscripts.index(position)], in_order(span.rows - {row})
-    if length(span.axis) > max(_SHORT, 2 * known(size) // length(row)) or volume(batch) * known(size) > elements(
-        read.tensor
-    ):
-        return None
-
+    span, (row, batch, size) = spans[0], found
+    position = affine.add(span.start, span.axis)
     stop = affine.add(span.start, span.steps)
     following = traverse.guard_loads(traverse.substitute(span.start, {row: affine.add(row, 1)}))
     limit = build.where(build.apply("lt", affine.add(row, 1), affine.index(row.extent)), following, affine.index(size))
@@ -60,3 +55,51 @@ def over_positions(scatter: Scatter) -> tuple[Expr, Scatter] | None:
         subscripts[gathered] = build.where(is_owned, subscripts[gathered], affine.index(-1))
     over = tuple(at if axis is span.axis else axis for axis in scatter.over if axis is not row)
     return works, Scatter(scatter.axes, scatter.initial, over, tuple(subscripts), "add", body)
+
+
+@local_pass
+def check_whole_axes(node: Node) -> Node | None:
+    """A maximum over all the ranges that cut up an axis is mostly a check that finds nothing. One pass over the whole
+    axis shows that, with no loop for each short range."""
+    if not (isinstance(node, Stage) and node.combiner == "maximum" and not node.axes and not node.dtype.is_float):
+        return None
+    spans, term = ranges.unwrap(node.body)
+    if (
+        len(spans) != 1
+        or volume(node.over) < costs.TASK_POINTS
+        or not (found := _pieces(spans[0], traverse.loads(term), ()))
+    ):
+        return None
+    span, (row, _, size) = spans[0], found
+    at = Axis(span.axis.name, size)
+    anywhere = traverse.substitute(term, {span.axis: affine.subtract(at, span.start)})
+    if row in anywhere.axes or loops_within([anywhere]):
+        return None
+    whole = Stage((), in_order(anywhere.axes), "maximum", traverse.guard_loads(anywhere))
+    works = build.apply("eq", Load(whole, (), False), build.identity("maximum", node.dtype))
+
+    def by_range(true: Expr) -> list[Tensor]:
+        return [
+            Stage(
+                (),
+                node.over,
+                "maximum",
+                ranges.within([span._replace(valid=build.apply("and", span.valid, true))], term),
+            )
+        ]
+
+    return control.unless(works, [whole], by_range)[0]
+
+
+def _pieces(
+    span: ranges.Range, reads: Sequence[Load], apart: Container[Axis]
+) -> tuple[Axis, tuple[Axis, ...], Extent] | None:
+    """If the ranges seem to cut up an axis of one of `reads`: the row that they follow, their other rows, and its size."""
+    position = affine.add(span.start, span.axis)
+    read = next((load for load in reads if position in load.subscripts and not load.guarded), None)
+    row = max((axis for axis in in_order(span.start.axes) if axis not in apart), key=length, default=None)
+    if read is None or row is None or not span.start.reads:
+        return None
+    size, batch = read.tensor.shape[read.subscripts.index(position)], in_order(span.rows - {row})
+    is_short = length(span.axis) <= max(_SHORT, 2 * known(size) // length(row))
+    return (row, batch, size) if is_short and volume(batch) * known(size) <= elements(read.tensor) else None

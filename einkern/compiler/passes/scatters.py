@@ -20,6 +20,7 @@ from einkern.compiler.measures import (
     length,
     origin_of,
     readers,
+    total_instructions,
     volume,
     whole_of,
 )
@@ -152,9 +153,11 @@ def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None
     cut = max((axis for axis in scatter.over if axis not in apart and not axis.is_ragged), key=length, default=None)
     bins = min(length(cut), points // max(8 * elements(scatter), 256), most_bins) if cut and is_large else 1
     bins = min(bins, costs.BIN_ELEMENTS // elements(scatter))
-    if bins < 2 and not is_long:
-        return None
     spans, term = ranges.unwrap(scatter.body)
+    if bins < 2 and is_large and not spans and points < wide_row * terms and total_instructions(term) >= costs.STORING:
+        term = stored(term, scatter.over)  # all threads can then compute what one will add
+    if bins < 2 and not is_long:
+        return scatter.rebuilt([*scatter.children[:-1], ranges.within(spans, term)])
     body = ranges.within(spans, build.cast(term, FLOAT64) if is_long else term)
     if not cut or bins < 2:
         total: Tensor = build.scatter(scatter.shape, scatter.over, scatter.subscripts, body)

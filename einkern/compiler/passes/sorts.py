@@ -17,8 +17,8 @@ _LANES = 16
 def prepare_sorts(node: Node) -> Node | None:
     if not isinstance(node, Sort):
         return None
-    if is_static(node.along) and length(node.along) <= costs.COUNTED_SORT:
-        return ordering.sort_by_counting(node)
+    if stages := as_stages(node, costs.SORT_START):
+        return stages
     groups = round_up(known(node.count), _LANES)
     filters = isinstance(node.count, int) and 0 < costs.FILTERED_SORT * groups <= length(node.along)
     if not filters and total_instructions(node.key) <= costs.STORING // 2:
@@ -31,3 +31,16 @@ def prepare_sorts(node: Node) -> Node | None:
     least = Stage((*node.axes, group), (turn,), "minimum", dealt)
     bound = Stage(node.axes, (group,), "maximum", Load(least, least.axes, False))
     return node.rebuilt([key, build.load(bound, node.axes)])
+
+
+def as_stages(node: Sort, most_passed: float) -> Stage | None:
+    """For a short row, or for a few keys whose passes go over no more than `most_passed` of them in all."""
+    keys = length(node.along)
+    if (
+        isinstance(node.count, int)
+        and node.count <= costs.SELECTED_KEYS
+        and 4 * node.count <= keys
+        and node.count * keys <= most_passed
+    ):
+        return ordering.sort_by_selection(node)
+    return ordering.sort_by_counting(node) if is_static(node.along) and keys <= costs.COUNTED_SORT else None
