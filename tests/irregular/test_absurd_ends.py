@@ -1,6 +1,7 @@
 """An end of 2**62 neither hangs nor reads beyond an array. In case it does, the calls are made in another process."""
 
 import processes
+import pytest
 
 CODE = """
 import signal, sys
@@ -39,13 +40,19 @@ def test_every_kind_of_subscript_raises_promptly():
     assert processes.run(CODE).split() == ["raised"] * 24
 
 
-def test_a_finished_lane_does_not_run_its_range():
-    code = """
+@pytest.mark.parametrize("index", ["outer", 'ek.index("e", stop=stop)'], ids=["made before", "made inside"])
+def test_a_finished_lane_does_not_run_its_range(index):
+    code = f"""
         import signal
 
         def lane(stop, goal):
-            e = ek.index("e", stop=stop)
-            return ek.while_loop(lambda c: c < goal, lambda c: c + ek.sum(ek.sqrt(e + c + 1), over=e), 0.0)
+            outer = ek.index("e", stop=stop)
+
+            def body(total):
+                e = {index}
+                return total + ek.sum(ek.sqrt(e + total + 1), over=e)
+
+            return ek.while_loop(lambda total: total < goal, body, 0.0)
 
         signal.alarm(20)
         op = ek.vmap(lane)

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from irregular import packed_attention
-from oracles import arrays, assert_close, assert_same, normal
+from oracles import assert_same, normal
 
 import einkern as ek
 from einkern.compiler.passes import scatters
@@ -87,22 +86,6 @@ def test_ranges_their_gradients_and_sorts_have_the_same_bits_at_every_thread_cou
     np.testing.assert_allclose(slope[pointer[0] : pointer[-1]], sums.repeat(np.diff(pointer), 0), atol=2e-5)
     keys = x.round(1)
     assert_same(at_every_thread_count(ek.op(lambda x: ek.argsort(x, 0)), keys), np.argsort(keys, 0, kind="stable"))
-
-
-def test_a_nan_reaches_only_its_own_document():
-    def both(query, key, value):
-        out, pullback = ek.vjp(lambda *heads: packed_attention(*heads, np.array([0, 70, 81])), query, key, value)
-        return ek.stack([out, *pullback(out)])
-
-    op, heads = ek.op(both), arrays(*[(1, 150, 32)] * 3)
-    wanted = op.reference(*heads)
-    assert_close(op(*heads), wanted)
-    for poisoned in range(3):
-        spoiled = [each.copy() for each in heads]
-        spoiled[poisoned][0, 75, 3] = np.nan
-        found = op(*spoiled)
-        assert np.isnan(found[0, 0, 75, 3])
-        assert_close(*(np.delete(each, range(70, 81), 2) for each in (found, wanted)))
 
 
 @pytest.mark.parametrize("row", [(), (3,)])

@@ -34,3 +34,16 @@ def test_decoding_updates_its_cache_in_place():
 def test_selections_agree_at_every_level(op, level):
     twin, (*arrays, _) = irregular.GALLERY[op]
     assert torch.equal(op(*arrays, level), twin(*arrays, level))
+
+
+def test_a_nan_reaches_only_its_own_document():
+    """Rows this many are computed in dense blocks, which span documents."""
+    args = [*irregular.normal(*[(1, 150, 32)] * 3), torch.tensor([0, 70, 81])]
+    wanted = torch.cat(irregular.results_and_gradients(irregular.packed_attention_twin, args))
+    others = [*range(70), *range(81, 150)]
+    for poisoned in range(3):
+        spoiled = [each.clone() for each in args]
+        spoiled[poisoned][0, 75, 3] = torch.nan
+        found = torch.cat(irregular.results_and_gradients(irregular.packed_attention, spoiled))
+        assert found[0, 75, 3].isnan()
+        torch.testing.assert_close(found[:, others], wanted[:, others], rtol=1e-10, atol=1e-10)
