@@ -15,16 +15,12 @@ from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.materialise import materialise_shared_values
 from einkern.compiler.passes.recurrences import find_recurrences
 from einkern.compiler.passes.scans import separate_scans
-from einkern.compiler.passes.scatters import (
-    arrange_scatters,
-    gather_sparse_scatters,
-    read_before_writing,
-    update_halves,
-)
+from einkern.compiler.passes.scatters import arrange_scatters
 from einkern.compiler.passes.slices import slice_arrays
 from einkern.compiler.passes.sorts import prepare_sorts
 from einkern.compiler.passes.split_reductions import split_long_reductions
 from einkern.compiler.passes.sweeps import sweep_ranges
+from einkern.compiler.passes.updates import gather_sparse_scatters, read_before_writing, update_halves
 from einkern.compiler.schedule import Schedule
 from einkern.ir.canonical import fingerprint
 from einkern.ir.gpu import GpuTarget

@@ -79,16 +79,19 @@ def with_operands(expr: Expr, operands: Sequence[Expr]) -> Expr:
 
 
 def rewrite(
-    roots: Sequence[N], rule: Callable[[Any, Any], Node | None], instead: Mapping[Node, Node] = {}
+    roots: Sequence[N],
+    rule: Callable[[Any, Any], Node | None],
+    instead: Mapping[Node, Node] = {},
+    order: Sequence[Node] = (),
 ) -> tuple[N, ...]:
     """Rebuilds everything under `roots`, tensors too, from the leaves up.
 
     `rule(node, original)` sees each node over its new children, and may return a replacement. A node in `instead`
-    is replaced first, and what replaces it is rewritten too.
+    is replaced first, and what replaces it is rewritten too. `order` is `nodes(*roots)`, if that is at hand.
     """
     done: dict[Node, Any] = {}
     start: Sequence[Node] = roots
-    for key in postorder(start, lambda node: instead.get(node, node).children) if instead else nodes(*roots):
+    for key in postorder(start, lambda node: instead.get(node, node).children) if instead else order or nodes(*roots):
         original = instead.get(key, key)
         children = tuple([done[child] for child in original.children])
         node = original if children == original.children else with_children(original, children)

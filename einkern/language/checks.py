@@ -135,12 +135,13 @@ def decide(requirements: Iterable[Requirement]) -> list[Check]:
             holds, witness = refold([holds, witness])
         if holds is build.TRUE:
             continue
+        where = requirement.scope, requirement.running
         holds = build.apply("or", holds, build.apply("not", requirement.running))
-        for span in reversed(spans_of(requirement.domain, requirement.scope)):
+        for span in reversed(spans_of(requirement.domain, where)):
             if span.axis not in holds.axes | witness.axes:
                 holds = build.apply("or", holds, build.apply("eq", span.steps, affine.index(0)))
         fault = build.where(holds, affine.index(PASSED), build.apply("maximum", witness, affine.index(PASSED + 1)))
-        spans = spans_of(fault.axes, requirement.scope)
+        spans = spans_of(fault.axes, where)
         tensor = ranges.reduction((), in_order(ranges.with_rows(fault.axes, spans)), "maximum", fault, spans)
         check = Check(tensor, requirement.site, requirement.kind, requirement.explain)
         if (outcome := _outcome(tensor, witness)) is None:
@@ -170,8 +171,7 @@ def within(scope: Sequence[frozenset[Node]], checks: Sequence[Check]) -> list[Ch
 
 def _require(holds: Expr, witness: Expr, user: Value, kind: type[EinkernError], explain: Callable[[int], str]) -> None:
     if holds is not build.TRUE:
-        trace = user.trace
-        running = build.TRUE if trace.running is None else trace.running.expr
+        trace, running = user.trace, user.trace.is_running
         domain = user.free.union(user.axes, running.axes)
         trace.requirements.append(Requirement(holds, witness, domain, here(), kind, explain, trace.scope, running))
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einkern.errors import TraceError
+from einkern.ir import build
 from einkern.ir.dtypes import FLOAT32, DType
 from einkern.ir.nodes import Array, Axis, Expr, Extent, Node
 from einkern.language import limits
@@ -61,6 +62,10 @@ class Trace:
             yield
         finally:
             self.default_dtype = outer
+
+    @property
+    def is_running(self) -> Expr:
+        return build.TRUE if self.running is None else self.running.expr
 
     @contextmanager
     def only_where(self, running: Value) -> Iterator[None]:

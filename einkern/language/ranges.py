@@ -28,9 +28,6 @@ class RangeIndex(Index):
         first, last = (build.cast(end.expr, INT64) for end in ends)
         super().__init__(name, Ragged.about(name, _SHORT))
         self._range = span = Range.between(self.axis, first, last)
-        running = self.trace.running
-        if running is not None and running.expr.axes <= span.rows:  # a lane that has stopped may hold any ends
-            self._range = span = span._replace(length=build.where(running.expr, span.length, affine.index(0)))
         self._is_piece = first.reads and last.reads  # such ends mostly cut an axis into pieces, one for each row
         self._limits: list[tuple[Expr, Scope]] = []  # what must hold for it to stay in bounds, and inside which scans
         self.expr, self.free = affine.add(span.start, span.axis), span.axis.axes.union(*(end.free for end in ends))
@@ -44,8 +41,10 @@ class RangeIndex(Index):
             TraceError, f"index {self.name} is a range, and has no extent; its length is ek.sum(1, over={self.name})"
         )
 
-    def span(self, scope: Scope) -> Range:
+    def span(self, scope: Scope, running: Expr = build.TRUE) -> Range:
+        """As it is in the scans of `scope`. Where a while loop has stopped, its ends may be anything: it is empty."""
         limits = [limit for limit, inside in self._limits if inside == scope[: len(inside)]]
+        limits += [running] if running.axes <= self._range.rows else []
         return self._range._replace(valid=build.all_of(dict.fromkeys(limits)))
 
     def at_ends(self, holds: Expr, witness: Expr) -> tuple[Expr, Expr]:
@@ -63,7 +62,7 @@ class RangeIndex(Index):
         """Empties the range wherever `holds` fails, for any value of its other indices. Says whether it could."""
         kept = with_rows(self._range.rows)
         over = in_order(with_rows(holds.axes) - kept)
-        if over and self.trace.running is not None:  # a lane that has stopped must not empty it for the others
+        if over and self.trace.is_running is not build.TRUE:  # a lane that has stopped must not empty it for the others
             return False
         rows = in_order(kept)
         valid = Load(ranges.reduction(rows, over, "minimum", holds, spans_of(over)), rows, False) if over else holds
@@ -81,11 +80,11 @@ class RangeIndex(Index):
         self.axis.extent.typical = max(length, _SHORT)
 
 
-def spans_of(axes: Iterable[Axis], scope: Scope | None = None) -> list[Range]:
+def spans_of(axes: Iterable[Axis], where: tuple[Scope, Expr] | None = None) -> list[Range]:
     """The ranges among `axes`, and those that their ends depend on."""
     trace = context.current()
     found = {axis for each in axes if each in trace.ranges for axis in trace.ranges[each].free if axis.is_ragged}
-    return [trace.ranges[axis].span(trace.scope if scope is None else scope) for axis in in_order(found)]
+    return [trace.ranges[axis].span(*(where or (trace.scope, trace.is_running))) for axis in in_order(found)]
 
 
 def with_every_limit(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from einkern.autodiff.extremes import attains
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import BOOL, INT64
-from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scatter, Stage, Update, in_order
+from einkern.ir.nodes import Axis, Combiner, Expr, Load, Scatter, Stage, Tensor, Update, in_order
 from einkern.language import extents
 from einkern.language.binding import bind, free_indices, positional
 from einkern.language.operands import lift, spread_over, subscripts_of
@@ -124,7 +124,7 @@ def _write(
     points = (*ranges.rows_first(bound, {span.axis: span.rows for span in spans}), *inner)
     witnesses = {requirement.witness for requirement in x.trace.requirements}
     places = [build.where(_is_meant(at, witnesses), at, affine.index(-1)) for at in subscripts]
-    running = build.TRUE if x.trace.running is None else x.trace.running.expr
+    running = x.trace.is_running
     chosen = [dim for dim, at in enumerate(places) if not isinstance(at, Axis)]
     if is_masked := bool(chosen) and bool(running.axes) and running.axes <= set(outer):
         places[chosen[0]] = build.where(
@@ -132,15 +132,18 @@ def _write(
         )  # cheaper than a copy of the carry
     if any(axis.is_ragged for axis in outer):
         return x.like(_by_searching(x, outer, points, places, combiner, term), free=frozenset(outer))
-    initial = x.expr
-    if combiner == "set" and x.element.is_half and isinstance(stored(x, x.element), Load):  # so that it stays in place
+    initial, is_half = x.expr, x.element.is_half and isinstance(stored(x, x.element), Load)
+    if is_half and combiner == "set":  # what lies in memory as halves stays so, and can be updated there
         initial, term = stored(x, x.element), stored(x.like(term), x.element)
     scatter = Scatter(
         (*outer, *x.axes), initial, (*outer, *points), (*outer, *places), combiner, ranges.within(spans, term)
     )
     if is_masked:
         x.trace.masked[scatter] = running
-    return x.like(build.cast(Load(scatter, (*outer, *subscripts_of(x)), False), x.expr.dtype), free=frozenset(outer))
+    result: Tensor = scatter
+    if is_half and combiner != "set":
+        result = build.elementwise(scatter.axes, build.cast(Load(scatter, scatter.axes, False), x.element))
+    return x.like(build.cast(Load(result, (*outer, *subscripts_of(x)), False), x.expr.dtype), free=frozenset(outer))
 
 
 def _is_meant(subscript: Expr, witnesses: set[Expr], depth: int = 4) -> Expr:

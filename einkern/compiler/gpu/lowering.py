@@ -21,7 +21,7 @@ from einkern.compiler.measures import length
 from einkern.compiler.nests import Nest, tensors_of
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.inlining import inline_stages
-from einkern.compiler.passes.scatters import read_before_writing
+from einkern.compiler.passes.updates import read_before_writing
 from einkern.ir import affine, traverse
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.dtypes import BFLOAT16

@@ -3,11 +3,12 @@
 from einkern.compiler.gpu.accumulators import Accumulators
 from einkern.compiler.gpu.emitter import Emitter
 from einkern.compiler.nests import Nest, loops_within, with_stops
-from einkern.compiler.passes import local_pass
+from einkern.compiler.passes import local_pass, needs
 from einkern.ir import build, ranges, traverse
-from einkern.ir.nodes import Axis, Expr, Node, Reduce, Stage
+from einkern.ir.nodes import Axis, Expr, Node, Reduce, Stage, Within
 
 
+@needs(Within)
 @local_pass
 def nest_ranges(node: Node) -> Node | None:
     """Leaves a reduction only the axes that come before its first range, which threads can share out."""

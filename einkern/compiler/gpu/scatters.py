@@ -10,7 +10,7 @@ from einkern.compiler.gpu.memory import Memory, power_of_two
 from einkern.compiler.gpu.ranges import run_inner_loops
 from einkern.compiler.measures import extent_of, shape_of, volume
 from einkern.compiler.nests import Nest
-from einkern.compiler.passes import local_pass
+from einkern.compiler.passes import pass_over
 from einkern.compiler.passes.scatters import arranged
 from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.gpu import WARP
@@ -21,10 +21,10 @@ _FEWEST_TERMS = 16  # for each owner, since it reads the subscripts of all the o
 _MOST_BINS = 4096
 
 
-@local_pass
-def arrange_for_threads(node: Node) -> Node | None:
+@pass_over(Scatter)
+def arrange_for_threads(node: Scatter) -> Node | None:
     """A sort takes many launches here, so only a very sparse scatter is worth one."""
-    return arranged(node, _MOST_BINS, math.inf) if isinstance(node, Scatter) else None
+    return arranged(node, _MOST_BINS, math.inf)
 
 
 @dataclass(frozen=True)

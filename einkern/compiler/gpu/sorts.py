@@ -5,17 +5,15 @@ Every comparison puts the lesser first, so a partner beyond the end changes noth
 
 import math
 
-from einkern.compiler.passes import local_pass
+from einkern.compiler.passes import pass_over
 from einkern.compiler.passes.sorts import as_stages
 from einkern.ir import affine, build, ordering
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Expr, Load, LoopCounter, Node, Scan, Scanned, Sort, State
 
 
-@local_pass
-def sort_by_network(node: Node) -> Node | None:
-    if not isinstance(node, Sort):
-        return None
+@pass_over(Sort)
+def sort_by_network(node: Sort) -> Node | None:
     if stages := as_stages(node, math.inf):
         return stages
     own, axes = node.along, (*node.axes, node.along)

@@ -5,7 +5,7 @@ t[m, n] = sum(r) a[m, r] * b[r, n]     becomes    u[i, j] = tanh(s[i, j]) + exp(
 u[i, j] = tanh(s[i, j]) + exp(t[i, j])
 """
 
-from einkern.compiler.passes import rewritten
+from einkern.compiler.passes import needs, rewritten
 from einkern.ir import scans, traverse
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.nodes import Node, Program, Recurrence, Scan, Scatter, Sort, Stage, Symbol, Tensor
@@ -22,6 +22,7 @@ def merge_common_subexpressions(program: Program) -> Program:
     return rewritten(program, rule)
 
 
+@needs(Sort)
 def merge_sorts(program: Program) -> Program:
     """Scatters and contractions that were arranged by the same subscripts share one sort."""
     sorts = sum(isinstance(node, Sort) for node in traverse.nodes(*program.results))

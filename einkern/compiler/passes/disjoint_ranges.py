@@ -10,9 +10,9 @@ from collections.abc import Container, Sequence
 from einkern.compiler import costs
 from einkern.compiler.measures import distinct_axes, elements, known, length, volume
 from einkern.compiler.nests import loops_within
-from einkern.compiler.passes import local_pass
+from einkern.compiler.passes import local_pass, needs
 from einkern.ir import affine, build, control, ranges, traverse
-from einkern.ir.nodes import Axis, Expr, Extent, Load, Node, Scatter, Stage, Tensor, in_order
+from einkern.ir.nodes import Axis, Expr, Extent, Load, Node, Scatter, Stage, Tensor, Within, in_order
 
 _SHORT = 16  # ranges no longer than this may follow one another, however short their axis
 
@@ -57,6 +57,7 @@ def over_positions(scatter: Scatter) -> tuple[Expr, Scatter] | None:
     return works, Scatter(scatter.axes, scatter.initial, over, tuple(subscripts), "add", body)
 
 
+@needs(Within)
 @local_pass
 def check_whole_axes(node: Node) -> Node | None:
     """A maximum over all the ranges that cut up an axis is mostly a check that finds nothing. One pass over the whole
@@ -94,7 +95,7 @@ def check_whole_axes(node: Node) -> Node | None:
 def _pieces(
     span: ranges.Range, reads: Sequence[Load], apart: Container[Axis]
 ) -> tuple[Axis, tuple[Axis, ...], Extent] | None:
-    """If the ranges seem to cut up an axis of one of `reads`: the row that they follow, their other rows, and its size."""
+    """If the ranges seem to cut up an axis of one of `reads`: the row that they follow, the others, and its size."""
     position = affine.add(span.start, span.axis)
     read = next((load for load in reads if position in load.subscripts and not load.guarded), None)
     row = max((axis for axis in in_order(span.start.axes) if axis not in apart), key=length, default=None)

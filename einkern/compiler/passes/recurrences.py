@@ -6,13 +6,14 @@ A step of such a scan would take one element from every line. As a `Recurrence`,
 from collections import Counter
 
 from einkern.compiler.measures import elements, is_total, known, nominal_stride, total_instructions, whole_of
-from einkern.compiler.passes import rewritten
+from einkern.compiler.passes import needs, rewritten
 from einkern.ir import build, scans, traverse
 from einkern.ir.nodes import Axis, Carry, Expr, Load, Node, Program, Recurrence, Scan, Scanned, Stage, Tensor
 
 _SHORTEST, _DEAREST = 16, 100  # steps, and instructions in a step
 
 
+@needs(Scan)
 def find_recurrences(program: Program) -> Program:
     uses = Counter(node.scan for node in traverse.nodes(*program.results) if isinstance(node, Scanned))
 

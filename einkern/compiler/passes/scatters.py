@@ -1,6 +1,5 @@
 """Chooses how each scatter runs. Every way adds a place's terms in an order that shapes and subscripts alone decide.
 
-- One that hits each place at most once is a selection, which can fuse with its readers.
 - Wide rows are gathered: the subscripts are sorted, and each place reduces its run of them (`segments.py`).
 - Many terms for few places go to private bins, one set for each part of the terms.
 - Any other runs in order, in parallel only along the axes that cannot collide.
@@ -18,31 +17,23 @@ from einkern.compiler.measures import (
     elements,
     is_static,
     length,
-    origin_of,
-    readers,
     total_instructions,
     volume,
-    whole_of,
 )
-from einkern.compiler.passes import local_pass, rewritten, stored
+from einkern.compiler.passes import pass_over, stored
 from einkern.compiler.passes.disjoint_ranges import over_positions
 from einkern.compiler.passes.segments import Segments
 from einkern.compiler.passes.split_reductions import in_parts
+from einkern.compiler.passes.updates import as_selection
 from einkern.ir import affine, build, control, ranges, traverse
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 from einkern.ir.interpreter import interpret
 from einkern.ir.nodes import (
-    Apply,
-    Array,
     Expr,
     Load,
     Node,
-    Program,
-    Scan,
-    Scanned,
     Scatter,
     Stage,
-    State,
     Symbol,
     Tensor,
     Within,
@@ -51,23 +42,8 @@ from einkern.ir.nodes import (
 _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
 
-def gather_sparse_scatters(program: Program) -> Program:
-    """But for those that may update an argument or a carry in place."""
-    ends = [
-        *program.results,
-        *(t for node in traverse.nodes(*program.results) if isinstance(node, Scan) for t in node.updated),
-    ]
-    chains = [_versions(origin_of(end)) for end in ends]
-    in_place = {version for chain in chains if isinstance(chain[-1], Array | State | Scanned) for version in chain}
-    return rewritten(
-        program, lambda node, old: _as_selection(node) if isinstance(node, Scatter) and old not in in_place else None
-    )
-
-
-@local_pass
-def arrange_scatters(node: Node) -> Node | None:
-    if not isinstance(node, Scatter):
-        return None
+@pass_over(Scatter)
+def arrange_scatters(node: Scatter) -> Node | None:
     is_large = volume(node.over) >= 2 * costs.TASK_POINTS
     if not (is_large and _is_long(node) and (found := over_positions(node))):
         return _arranged_on_cpu(node)
@@ -77,63 +53,11 @@ def arrange_scatters(node: Node) -> Node | None:
         body = ranges.within([span._replace(valid=build.apply("and", span.valid, true)) for span in spans], term)
         return [_arranged_on_cpu(node.rebuilt([*node.children[:-1], body]))]
 
-    return control.unless(works, [_as_selection(dense) or _arranged_on_cpu(dense)], overlapping)[0]
+    return control.unless(works, [as_selection(dense) or _arranged_on_cpu(dense)], overlapping)[0]
 
 
 def _arranged_on_cpu(scatter: Scatter) -> Tensor:
     return arranged(scatter, costs.MOST_BINS, costs.WIDE_ROW) or scatter
-
-
-def update_halves(program: Program) -> Program:
-    """A few updates of a half tensor are combined in float32 and then set, so that the rest of it is not converted."""
-    used_by = readers(program.results)
-
-    def rule(node: Node, original: Node) -> Node | None:
-        match node, original:
-            case Stage(axes, (), None, Apply("cast", (Load(Scatter() as scatter) as load,), dtype)), Stage(
-                body=Apply(args=(Load(old),))
-            ):
-                widened = (
-                    scatter.initial.operands[0]
-                    if isinstance(scatter.initial, Apply) and scatter.initial.op == "cast"
-                    else None
-                )
-                half = widened and whole_of(widened, scatter.axes)
-                is_few = not isinstance(scatter.body, Within) and 0 < costs.SPARSE * volume(scatter.over) < elements(
-                    scatter
-                )
-                if (
-                    half
-                    and widened
-                    and half.dtype is dtype
-                    and is_few
-                    and whole_of(load, axes)
-                    and len(used_by[old]) == 1
-                    and scatter.combiner != "set"
-                ):
-                    once = scatter if set(scatter.over) == set(distinct_axes(scatter)) else Segments(scatter).by_run()
-                    total = build.apply(
-                        scatter.combiner, build.cast(build.load(half, once.subscripts, True), scatter.dtype), once.body
-                    )
-                    return build.copy_of(
-                        Scatter(once.axes, widened, once.over, once.subscripts, "set", build.cast(total, dtype))
-                    )
-        return None
-
-    return rewritten(program, rule)
-
-
-@local_pass
-def read_before_writing(node: Node) -> Node | None:
-    """Stores what a scatter reads of its own initial value, which it is then free to overwrite."""
-    if not isinstance(node, Scatter) or isinstance(node.body, Within) or volume(node.over) > elements(node):
-        return None
-    versions = _versions(node)
-
-    def apart(value: Expr) -> Expr:
-        return stored(value, node.over) if any(load.tensor in versions for load in traverse.loads(value)) else value
-
-    return node.rebuilt([node.initial, *map(apart, (*node.subscripts, node.body))])
 
 
 def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None:
@@ -168,30 +92,6 @@ def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None
         copies = build.scatter((bins, *scatter.shape), over, (which, *subscripts), body, scatter.combiner)
         total = Stage(copies.axes[1:], copies.axes[:1], scatter.combiner, build.load(copies, copies.axes))
     return build.onto_initial(scatter, build.cast(build.load(total, scatter.axes), scatter.dtype))
-
-
-def _versions(tensor: Tensor | None) -> list[Tensor | None]:
-    """`tensor`, the tensor that it is an update of, and so on."""
-    chain = [tensor]
-    while isinstance(last := chain[-1], Scatter) and (earlier := origin_of(last)):
-        chain.append(earlier)
-    return chain
-
-
-def _as_selection(scatter: Scatter) -> Stage | None:
-    if not all(axis in scatter.subscripts for axis in scatter.over):
-        return None
-    values = {old: scatter.axes[scatter.subscripts.index(old)] for old in scatter.over}
-    if any(old.extent != new.extent for old, new in values.items()):
-        return None
-    places = (traverse.substitute(subscript, values) for subscript in scatter.subscripts)
-    hit = build.all_of(build.apply("eq", *pair) for pair in zip(scatter.axes, places, strict=True))
-    term = traverse.substitute(scatter.body, values)
-    if scatter.combiner == "set":
-        wide = FLOAT32 if scatter.dtype.is_half else scatter.dtype
-        chosen = build.where(hit, build.cast(term, wide), build.cast(scatter.initial, wide))
-        return build.elementwise(scatter.axes, build.cast(chosen, scatter.dtype))
-    return build.onto_initial(scatter, build.where(hit, term, build.identity(scatter.combiner, scatter.dtype)))
 
 
 def _is_long(scatter: Scatter) -> bool:

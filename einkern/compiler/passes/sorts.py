@@ -6,17 +6,15 @@ that are wanted, and the sort can skip nearly every key.
 
 from einkern.compiler import costs
 from einkern.compiler.measures import is_static, known, length, round_up, total_instructions
-from einkern.compiler.passes import local_pass, stored
+from einkern.compiler.passes import pass_over, stored
 from einkern.ir import affine, build, ordering, traverse
 from einkern.ir.nodes import Axis, Load, Node, Sort, Stage
 
 _LANES = 16
 
 
-@local_pass
-def prepare_sorts(node: Node) -> Node | None:
-    if not isinstance(node, Sort):
-        return None
+@pass_over(Sort)
+def prepare_sorts(node: Sort) -> Node | None:
     if stages := as_stages(node, costs.SORT_START):
         return stages
     groups = round_up(known(node.count), _LANES)
