@@ -14,10 +14,10 @@ from einkern.testing.workspace import call_guarded
 def check_on_cpu(program):
     """Compiled code agrees with the interpreter."""
     if program.lengths:
-        return _check_lengths(program, _run_twice)
+        return _check_lengths(program, run_twice)
     op, arguments = program.build()
     wanted = op.reference(*arguments)
-    compare(program, _run_twice(op, *arguments), wanted)
+    compare(program, run_twice(op, *arguments), wanted)
 
     # Once more, into any arguments that can hold a result.
     spare = [array for array in arguments if np.ndim(array)]
@@ -29,12 +29,12 @@ def check_on_cpu(program):
         compare(program, op(*arguments, out=out), wanted)
 
 
-def _run_twice(op, *arguments):
+def run_twice(op, *arguments):
     """An ordinary call. One with poison in and round all of its memory must then give the same bits."""
     results = op(*arguments)
     poison = POISONS[sum(result.size for result in results) % 2]
-    inputs = [_guarded(array, poison, filled=True) for array in arguments]
-    outputs = [_guarded(array, poison, filled=False) for array in results]
+    inputs = [guarded(array, poison, filled=True) for array in arguments]
+    outputs = [guarded(array, poison, filled=False) for array in results]
     assert call_guarded(op, poison, [array for array, _ in inputs], {}, [array for array, _ in outputs]) is None
     for buffers, may_change in ((inputs, False), (outputs, True)):
         assert {buffer.stray_write(may_change) for _, buffer in buffers if buffer} <= {None}, "a stray write"
@@ -43,7 +43,7 @@ def _run_twice(op, *arguments):
     return results
 
 
-def _guarded(array, poison, filled):
+def guarded(array, poison, filled):
     """With the strides of `array`, so that the same code serves. A view with gaps stays where it is."""
     if not isinstance(array, np.ndarray):
         return array, None
@@ -58,10 +58,15 @@ def check_interpreter(program):
     """The interpreter agrees with an implementation of the notation that shares no code with einkern."""
     from fuzz import eager
 
-    if re.search(r"vjp|sign|astype\('u?int", program.source):  # where PyTorch has other rules for NaN
-        program = dataclasses.replace(program, has_nan=False)
+    program = for_pytorch(program)
     arrays = program.arrays(*program.lengths[:1])
     compare(program, ek.op(program.function()).reference(*arrays), eager.run(program.function(eager), arrays))
+
+
+def for_pytorch(program):
+    """With no NaN where PyTorch has other rules for it."""
+    differs = re.search(r"vjp|sign|astype\('u?int", program.source)
+    return dataclasses.replace(program, has_nan=False) if differs else program
 
 
 def check_on_gpu(program):

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -18,11 +19,16 @@ _REDUCTIONS = "sum prod mean logsumexp argmax argmin any all"
 
 def run(function, arrays):
     torch.set_num_threads(1)
-    values = [
-        Value(torch.tensor(np.array(x, np.float64)).to(getattr(torch, x.dtype.name))) if hasattr(x, "dtype") else x
-        for x in arrays
-    ]
-    return [result.data.detach().numpy() for result in function(*values)]
+    values = [Value(_from_numpy(x)) if hasattr(x, "dtype") else x for x in arrays]
+    return [_to_numpy(result.data.detach()) for result in function(*values)]
+
+
+def _from_numpy(x):
+    return torch.tensor(np.array(x, np.int64 if x.dtype.kind == "i" else np.float64)).to(getattr(torch, x.dtype.name))
+
+
+def _to_numpy(x):
+    return x.float().numpy().astype(ml_dtypes.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
 
 
 class Value:
@@ -37,7 +43,11 @@ class Value:
         own = [key for key in free if key in self.free]
         data = self.data.permute([*map(self.free.index, own), *range(len(own), self.data.ndim)])
         leading = [key.extent if key in own else 1 for key in free]
-        return data.reshape([*leading, *[1] * ((rank or len(self.shape)) - len(self.shape)), *self.shape])
+        rank = rank or len(self.shape)
+        data = data.reshape([*leading, *[1] * (rank - len(self.shape)), *self.shape])
+        if data.is_floating_point() and builtins.any(key.reached for key in free):
+            return torch.where(reached(free, rank), data, 0)  # no NaN beyond a range gets in, or back in a gradient
+        return data
 
     def full(self, free):
         return self.spread(free).expand([*(key.extent for key in free), *self.shape])
@@ -58,35 +68,70 @@ class Value:
         return Value(self.data.permute(order))
 
     def __getitem__(self, subscripts):
+        free, places, inside = self.locate(subscripts, checked=self.fill is None)
+        if not self.data.numel():
+            return Value(self.data.new_full(inside.shape, self.fill or 0), free)
+        rank = inside.ndim - len(free)
+        own = [Value(torch.arange(key.extent), [key]).spread(free, rank) for key in self.free]
+        data = self.data[(*own, *places)].expand(inside.shape)
+        return Value(data if self.fill is None else torch.where(inside, data, data.new_tensor(self.fill)), free)
+
+    def locate(self, subscripts, checked, others=()):
+        """The free indices of what is selected, its place on each axis, and whether that place was in bounds."""
         subscripts = subscripts if isinstance(subscripts, tuple) else (subscripts,)
-        data, reads = self.data, {}
-        for axis, subscript in enumerate(subscripts):
-            if isinstance(subscript, slice):
-                data = data.index_select(axis, torch.tensor(range(data.shape[axis])[subscript], dtype=torch.int64))
-            else:
-                reads[axis] = subscript.taking(data.shape[axis]) if isinstance(subscript, Index) else subscript
-        if not reads:
-            return Value(data)
-        data, free = data.movedim(list(reads), list(range(len(reads)))), _free_in(*reads.values())
-        places = [read.full(free).long() for read in reads.values()]
-        inside = functools.reduce(operator.and_, [(p >= 0) & (p < n) for p, n in zip(places, data.shape, strict=False)])
-        if self.fill is None:
-            assert inside.all()
-            return Value(data[tuple(places)], free)
-        data = torch.nn.functional.pad(data, [0, 0] * (data.ndim - len(reads)) + [0, 1] * len(reads), value=self.fill)
-        return Value(data[tuple(torch.where(inside, place, -1) for place in places)], free)
+        subscripts = _without_slices(subscripts, self.shape, wraps=checked)
+        free = free_in(self, *others, *subscripts)
+        shape = torch.broadcast_shapes(*(subscript.shape for subscript in subscripts))
+        places = [subscript.spread(free, len(shape)).long() for subscript in subscripts]
+        inside = torch.ones([*(key.extent for key in free), *shape], dtype=torch.bool)
+        for place, size in zip(places, self.shape, strict=True):
+            inside = inside & (place >= 0) & (place < size)
+        if checked and (~inside & reached(free, len(shape))).any():
+            raise IndexError("out of bounds")
+        return free, [place.clamp(0, size - 1) for place, size in zip(places, self.shape, strict=True)], inside
 
 
-class _Key:
-    """What makes an index itself. An index cannot serve, since `==` compares its values."""
+def _without_slices(subscripts, shape, wraps):
+    """A value for every axis. They broadcast to the shape that NumPy selects."""
+    subscripts = [*subscripts, *[slice(None)] * (len(shape) - len(subscripts))]
+    picked = [axis for axis, subscript in enumerate(subscripts) if not isinstance(subscript, slice)]
+    block = builtins.max(
+        (len(x.shape) for x in subscripts if isinstance(x, Value) and not isinstance(x, Index)), default=0
+    )
+    before = picked[0] if picked and picked[-1] - picked[0] < len(picked) else 0
+    slices, seen, values = len(shape) - len(picked), 0, []
+    for subscript, size in zip(subscripts, shape, strict=True):
+        if isinstance(subscript, slice):
+            seen += 1
+            value = Value(torch.tensor(range(size)[subscript], dtype=torch.int64))
+            after = slices - seen + block * (seen <= before)
+        elif isinstance(subscript, Value):
+            value, after = subscript.taking(size) if isinstance(subscript, Index) else subscript, slices - before
+        else:
+            value, after = Value(torch.tensor(subscript + size * (wraps and subscript < 0))), 0
+        values.append(Value(value.data.reshape([*value.data.shape, *[1] * after]), value.free))
+    return values
+
+
+class Key:
+    """What makes an index itself. An index cannot serve, since `==` compares its values.
+
+    That of a range is as long as its longest row, and has a value which says what points each row has `reached`.
+    """
 
     def __init__(self, extent):
-        self.extent = extent
+        self.extent, self.reached = extent, None
+
+
+def reached(free, rank=0):
+    """Whether each point lies within all the ranges among `free`."""
+    masks = [key.reached.spread(free, rank) for key in free if key.reached]
+    return functools.reduce(operator.and_, masks, torch.tensor(True))
 
 
 class Index(Value):
     def __init__(self, name, extent=None):
-        self.key = _Key(extent)
+        self.key = Key(extent)
         self.free = (self.key,)
 
     data = property(lambda self: torch.arange(self.key.extent))
@@ -96,14 +141,14 @@ class Index(Value):
         return self
 
 
-def _free_in(*operands):
+def free_in(*operands):
     return tuple(dict.fromkeys(key for x in operands if isinstance(x, Value) for key in x.free))
 
 
 def _elementwise(function):
     def apply(*operands):
         values = [x for x in operands if isinstance(x, Value)]
-        free, rank = _free_in(*values), builtins.max(len(x.shape) for x in values)
+        free, rank = free_in(*values), builtins.max(len(x.shape) for x in values)
         dtype = functools.reduce(torch.promote_types, [x.dtype for x in values])
         tensors = [
             x.spread(free, rank).to(dtype) if isinstance(x, Value) else torch.tensor(x, dtype=dtype) for x in operands
@@ -118,6 +163,7 @@ for _name in _OPERATORS.split():
     setattr(Value, f"__{_name}__", _apply)
     setattr(Value, f"__r{_name}__", lambda self, other, apply=_apply: apply(other, self))
 Value.__floordiv__ = _elementwise(lambda a, b: torch.div(a, b, rounding_mode="floor"))
+Value.__rfloordiv__ = _elementwise(lambda a, b: torch.div(b, a, rounding_mode="floor"))
 Value.__matmul__ = lambda a, b: Value(a.data @ b.data)
 
 for _name in _FUNCTIONS.split():
@@ -224,7 +270,11 @@ class op:
 
 
 def vmap(function, in_axis, out_axis):
-    return lambda x: stack([function(Value(row)) for row in x.data.unbind(in_axis)], out_axis)
+    def mapped(*xs):
+        rows = zip(*(x.data.unbind(in_axis) for x in xs), strict=True)
+        return stack([function(*map(Value, row)) for row in rows], out_axis)
+
+    return mapped
 
 
 def vjp(function, *primals):

@@ -22,6 +22,15 @@ TINY_COSTS = {
     "LONG_CONTRACTION": 40,
     "CONTRACTION_CHUNK": 8,
     "FEWEST_CHUNK_ROWS": 2,
+    "WIDE_ROW": 4,
+    "SPARSE": 2,
+    "MOST_BINS": 5,
+    "BIN_ELEMENTS": 256,
+    "COUNTED_SORT": 4,
+    "FILTERED_SORT": 1,
+    "SORT_START": 20,
+    "GATHERED_BYTES": 64,
+    "GATHERED_ROWS": 2,
 }
 
 

@@ -1,7 +1,7 @@
 """An op as source text that can be pasted into a test, with a recipe for its arguments."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ml_dtypes  # noqa: F401 (it gives NumPy the name "bfloat16")
 import numpy as np
@@ -16,9 +16,13 @@ class Program:
     smooth: bool
     lengths: tuple = ()  # the values of `N` to run at, if it has one
     has_nan: bool = False  # in one element of about every other array of floats
+    setup: tuple = ()  # lines of NumPy that then change the arrays in place
+    spoilt: bool = False  # whether one of those may take a subscript out of bounds
+    updates: dict = field(default_factory=dict)  # for a result, the input that it is a changed copy of
 
     def __repr__(self):
-        return f"{self.source}\ninputs = {self.inputs}\nlengths = {self.lengths}\nhas_nan = {self.has_nan}"
+        recipe = [f"inputs = {self.inputs}", f"lengths = {self.lengths}", f"has_nan = {self.has_nan}", *self.setup]
+        return "\n".join([self.source, *recipe, *[f"updates = {self.updates}"] * bool(self.updates)])
 
     @property
     def tolerance(self):
@@ -32,10 +36,10 @@ class Program:
 
     def arrays(self, length=None, seed=0):
         rng = np.random.default_rng(seed)
-        return [
-            _array(rng, self.smooth, self.has_nan, eval(repr(shape), {"N": length}), *rest)
-            for shape, *rest in self.inputs
-        ]
+        arrays = [_array(rng, self.smooth, self.has_nan, *eval(repr(each), {"N": length})) for each in self.inputs]
+        scope = {"np": np, "rng": rng, "N": length, "has_nan": self.has_nan, "covered": _covered}
+        exec("\n".join(self.setup), scope | {f"x{n}": array for n, array in enumerate(arrays)})
+        return arrays
 
     def build(self):
         """The op and its arguments."""
@@ -50,9 +54,15 @@ class Program:
         return ek.op(body), [array for array, frozen in zip(arrays, captured, strict=True) if not frozen]
 
 
+def _covered(ends, rows, size):
+    """Whether each row's range has each place on an axis."""
+    (start, stop), places = ends(np.arange(rows)[:, None]), np.arange(size)
+    return np.broadcast_to((start <= places) & (places < stop), (rows, size))
+
+
 def _array(rng, smooth, has_nan, shape, dtype, view, least, greatest):
     is_real = smooth and dtype.startswith("float")
-    values = rng.uniform(-1, 1, shape) if is_real else rng.integers(least, greatest + 1, shape)
+    values = rng.uniform(-1, 1, shape) if is_real else rng.integers(least, max(least, greatest) + 1, shape)
     values = np.asarray(values).astype(dtype)
     if view == "number":
         return values.item()

@@ -13,19 +13,24 @@ CARRIES = ["(a, c[0])", "(c[1], a)", "(a, c[1])"]
 
 
 class Writer(Draft):
-    def program(self):
+    def steps(self):
         steps = [self.elementwise, self.view, self.rows, self.normalise, self.pool] * 2 + [self.indexed] * 6
         steps += [self.siblings] * 3 + [self.concatenate, self.scatter, self.scan, self.select, self.fan_out]
-        steps += [self.product, self.whole_tensor, self.recurrence, self.derived, self.stepping, self.stepping]
+        return [*steps, self.product, self.whole_tensor, self.recurrence, self.derived, self.stepping, self.stepping]
+
+    def declare_length(self):
         if self.dynamic:
             self.lines.append("N, n = x0.shape[0], ek.index('n')")
             self.input([self.length], "bool", 0, 1)
+
+    def program(self):
+        self.declare_length()
         if self.chance(0.3):
             self.start_from_an_argument()
         else:
             self.indexed()
         for _ in range(self.choose(5)):
-            self.pick(steps)()
+            self.pick(self.steps())()
         made = [tensor.name for tensor in self.tensors if tensor.name.startswith("t")]
         results = [made[-1], *(name for name in made[:-1] if name in self.returned or self.chance(0.25))]
         if self.chance(0.1):
