@@ -45,7 +45,7 @@ class IrregularWriter(NestedSteps, OrderSteps):
         self.gradient_chance = float(self.differentiates)
         program = self.assemble(results)
         updates = {results.index(name): array for name, array in self.updates.items() if name in results}
-        updates = updates if "pullback" not in program.source or "[*out" in program.source else {}
+        updates = {} if "return [*pullback" in program.source else updates
         return dataclasses.replace(program, setup=tuple(self.setup), spoilt=self.spoilt, updates=updates)
 
 
