@@ -147,7 +147,9 @@ def _without_stopped(value: Value, over: Sequence[Axis]) -> Expr:
         return term
 
     def masked(part: Expr) -> Expr:
-        varies = running.expr.axes <= part.axes and any(isinstance(node, State) for node in traverse.nodes(part))
+        varies = running.expr.axes <= part.axes and builtins.any(
+            isinstance(node, State) for node in traverse.nodes(part)
+        )
         return build.where(running.expr, part, build.const(0, part.dtype)) if varies else part
 
     return build.apply("mul", *map(masked, term.args)) if isinstance(term, Apply) and term.op == "mul" else masked(term)
@@ -182,6 +184,9 @@ class _Reduction:
         if needs_elements and builtins.any(axis.extent == 0 for axis in self._over):
             what = extents.show_indices(indices) if indices else f"an empty axis of {value}"
             raise error(ShapeError, f"{needs_elements} over {what} has no elements to choose from")
+        for size in [each.extent for each in self._over if needs_elements and not each.is_ragged]:
+            if not isinstance(size, int):
+                extents.assume(value.like(build.apply("ne", size, affine.index(0))))
 
     @property
     def count(self) -> Value:
