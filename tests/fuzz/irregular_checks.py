@@ -104,11 +104,16 @@ def _outputs(program, arguments, wanted, allocate):
     ]
 
 
-def _fail_among_poison(op, arguments):
-    """A call that raises may leave anything in its results, but nothing round them or round its workspace."""
+def variant_of(op, arguments):
+    """The trace that serves a call, with nothing compiled, and the arguments as its launcher takes them."""
     flat, leaves = op._parse(tuple(arguments), {})
     items = tuple(map(admit, leaves))
-    variant, device = flat.variant(tuple(map(layout_of, items))), _GuardedHost(POISONS[1])
+    return flat.variant(tuple(map(layout_of, items))), items
+
+
+def _fail_among_poison(op, arguments):
+    """A call that raises may leave anything in its results, but nothing round them or round its workspace."""
+    (variant, items), device = variant_of(op, arguments), _GuardedHost(POISONS[1])
     outputs = [guarded(np.empty(x.shape, x.dtype.numpy), POISONS[1], filled=False) for x in variant.results]
     arrays = [array for array, _ in outputs]
     with pytest.raises(ek.BoundsError):

@@ -11,17 +11,17 @@ METHODS = ["set"] * 4 + ["add"] * 4 + ["multiply", "max", "min"]
 class WriteSteps(RangedSteps):
     def writes(self):
         """A chain of writes: into a tensor, or into an argument of any type, which may then be the `out=`."""
-        dtype, array = self.dtype, None
+        dtype, argument = self.dtype, None
         if self.tensors and self.chance(0.45):
             base = self.operand()
         else:
             dtype = self.pick(DTYPES) if not self.smooth and self.chance(0.35) else dtype
             shape = self.new_shape()
             name, array = self.private(shape, dtype)
-            base, array = Tensor(name, tuple(shape), 3), name == array and len(self.inputs) - 1
+            base, argument = Tensor(name, tuple(shape), 3), len(self.inputs) - 1 if name == array else None
         last = self.chain(base, dtype)
-        if array is not None and array is not False:
-            self.updates[last.name] = array
+        if argument is not None:
+            self.updates[last.name] = argument
         self.final(last.name, dtype == self.dtype)
         self.define(f"{last.name}.astype({self.dtype!r})", last.shape, last.bound)
 
