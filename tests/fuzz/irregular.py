@@ -14,8 +14,8 @@ FEATURES = re.compile(r"stop=|\.at\[|sort|top_k|take_along_axis|nonzero|while_lo
 class IrregularWriter(NestedSteps, OrderSteps):
     def irregular_steps(self):
         steps = [self.ranged] * 8 + [self.attention] * 3 + [self.padded_range] * 2 + [self.writes] * 7
-        steps += [self.experts] * 2 + [self.embedding] + [self.sorting] * 4 + [self.lanes] * 2
-        steps += [self.searching, self.taking, self.compacting, self.running_totals]
+        steps += [self.experts] * 2 + [self.embedding] * 2 + [self.sorting] * 4 + [self.lanes] * 2
+        steps += [self.searching, self.taking, self.compacting] + [self.running_totals, self.sparse_product] * 2
         nested = [self.scanning, self.looping, self.mapping] * 3 + [self.sloping] * 2
         return steps + nested * (self.depth < 2) + [self.looping] * 6 * (self.depth == 1)
 

@@ -11,6 +11,7 @@ from einkern.runtime import targets
 TINY_COSTS = {
     "LAUNCH": 10,
     "TASK": 1,
+    "RAGGED_TASK": 1,
     "STREAM_START": 8,
     "NEST": 1,
     "PANEL_REUSE": 2,
@@ -33,7 +34,7 @@ TINY_COSTS = {
     "SWEPT_POINTS": 64,
     "COUNTED_SORT": 4,
     "FILTERED_SORT": 1,
-    "SORT_START": 20,
+    "SELECTED_KEYS": 2,
     "GATHERED_BYTES": 64,
     "GATHERED_ROWS": 2,
 }

@@ -23,11 +23,11 @@ class Span:
 
 
 class RangedSteps(IrregularDraft):
-    def span(self, extents, size, sticks_out=False):
+    def span(self, extents, size, sticks_out=False, kind=None):
         """A range within `size`, unless it `sticks_out`. The caller must subscript by it, in case its ends are bad."""
         known = self.outer | extents
         row = self.pick([*self.outer, *extents, *list(extents)[-1:] * 2]) if known and self.chance(0.95) else None
-        kind = self.pick(KINDS) if row else "fixed"
+        kind = (kind or self.pick(KINDS)) if row else "fixed"
         others = [name for name in extents if name != row and kind in ("lengths", "pairs") and self.chance(0.2)][:1]
         rows = [] if kind == "fixed" else [*others, row]
         start, stop = self.ends(kind, {name: known[name] for name in rows}, size, sticks_out)
@@ -203,6 +203,16 @@ class RangedSteps(IrregularDraft):
         else:
             value = f"ek.where(ek.sum(1, over={listed(group)}) > 0, {raw}, 0)", max(bound + 14, bound**2)
         return value, (raw, name not in ("any", "all", "argmax", "argmin"))
+
+    def sparse_product(self):
+        """Compressed rows times a dense matrix, with enough entries for the gradient's scatter to be a long one."""
+        extents = {}
+        i = self.index(extents, self.extent(ROWS[6:]))
+        span = self.span(extents, self.pick([130, 300, 700]), kind="pointers")
+        columns = [self.index(extents, self.pick(WIDTHS[:8])) for _ in range(self.chance(0.8))]
+        rows = self.gathered(span, extents, columns) if self.chance(0.7) else self.along(span, extents, (), columns)
+        text = f"ek.sum({self.along(span, extents)[0]} * {rows[0]}, over=({span.name},)).astype({self.dtype!r})"
+        self.define(f"ek.tensor({listed([i, *columns])}, {text})", map(extents.get, [i, *columns]), 9 * span.size)
 
     def attention(self):
         """A dot product at each step of a range, weights made of those, and a weighted sum."""

@@ -159,6 +159,8 @@ class WriteSteps(RangedSteps):
         """Rows of a table, of which few or all may be hit, and often."""
         width = self.pick(WIDTHS)
         height, length = self.extent([1, 3, 10, 50, 1500, 4000], width // 4), self.extent(WRITES, width // 4)
+        if self.chance(0.4):  # enough terms for a long sum, and yet far more places
+            height, length, width = self.pick([1300, 4000]), 300, min(width, 8)
         ids = self.table([length], 0, height - 1)
         if self.chance(0.5):
             return self.define(f"{self.input([height, width]).name}[{ids}]", [length, width], 3)
