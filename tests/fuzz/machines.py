@@ -11,6 +11,7 @@ from einkern.runtime import targets
 TINY_COSTS = {
     "LAUNCH": 10,
     "TASK": 1,
+    "RAGGED_TASK": 1,
     "STREAM_START": 8,
     "NEST": 1,
     "PANEL_REUSE": 2,
@@ -22,6 +23,20 @@ TINY_COSTS = {
     "LONG_CONTRACTION": 40,
     "CONTRACTION_CHUNK": 8,
     "FEWEST_CHUNK_ROWS": 2,
+    "WIDE_ROW": 4,
+    "SPARSE": 2,
+    "MOST_BINS": 5,
+    "BIN_ELEMENTS": 256,
+    "SWEPT_ROWS": 8,
+    "FEWEST_SWEPT_ROWS": 4,
+    "GROUPED_ROWS": 2,
+    "SWEPT_WASTE": 4,
+    "SWEPT_POINTS": 64,
+    "COUNTED_SORT": 4,
+    "FILTERED_SORT": 1,
+    "SELECTED_KEYS": 2,
+    "GATHERED_BYTES": 64,
+    "GATHERED_ROWS": 2,
 }
 
 
