@@ -63,7 +63,7 @@ SORTING, SORT_START = 20.0, 2000.0  # cycles for a key, and for a row
 
 # Prefetching and non-temporal stores.
 PREFETCH_BYTES = 12 << 10  # how far ahead
-GATHERED_BYTES, GATHERED_ROWS = 4 << 10, 16  # how far ahead, for rows at places that data decides
+GATHERED_BYTES, GATHERED_ROWS = 6 << 10, 24  # how far ahead, for rows at places that data decides
 MISS_STEPS = 32  # steps of a tile that outlast a cache miss
 HUNGRY_BYTES = 0.25  # read for each cycle of a contraction; with fewer, prefetching costs as much as it saves
 LONG_STORE_BYTES = 4 << 10  # beside which the ragged end of a row costs nothing

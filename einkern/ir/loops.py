@@ -126,6 +126,7 @@ class Prefetch(NamedTuple):
     """A hint that these elements will soon be used. An offset may be anything."""
 
     places: tuple[tuple[Buffer, Expr], ...]
+    is_near: bool = False  # into the first cache, which streams far ahead would fill
 
 
 class Loop(NamedTuple):

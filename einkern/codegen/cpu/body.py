@@ -57,9 +57,9 @@ class Body:
                     self._registers.update(zip([register for register, _ in pairs], values, strict=True))
                 case Store():
                     self._store(statement)
-                case Prefetch(places):
+                case Prefetch(places, is_near):
                     for buffer, offset in places:
-                        memory.prefetch(self.function, self._address(buffer, offset))
+                        memory.prefetch(self.function, self._address(buffer, offset), is_near)
                 case Reload():
                     self.function.do('fence syncscope("singlethread") seq_cst')
                 case Loop():
@@ -179,6 +179,8 @@ class Body:
                 return self._rarely(node)
             case Apply("lookup", (key, *table)):
                 return avx512.lookup(f, self._values[key], self._table(table[:16]), self._table(table[16:]))
+            case Apply("and") if ends := _as_bounds_test(node):
+                return f.compare("ult", *(self._values[end] for end in ends))
             case Apply():
                 return compute(f, node, [self._broadcast(arg, node.lanes) for arg in node.args])
             case Fetch():
@@ -305,7 +307,7 @@ def _needs(node: Expr) -> Sequence[Expr]:
         case Apply("lookup", (key, *_)):
             return (key,)
         case Apply():
-            return node.args
+            return _as_bounds_test(node) or node.args
         case Fetch(_, Affine() as offset, None):
             return offset.operands
         case Fetch(_, offset, mask, lanes):
@@ -313,6 +315,14 @@ def _needs(node: Expr) -> Sequence[Expr]:
             parts = (*[term for term, _ in affine.terms(shared)[0]], each, *_split_mask(mask, lanes))
             return [part for part in parts if isinstance(part, Expr)]
     return node.operands
+
+
+def _as_bounds_test(node: Apply) -> tuple[Expr, Expr] | None:
+    """`0 <= i < n` for a scalar, which is one unsigned comparison."""
+    match node:
+        case Apply("and", (Apply("le", (Const(0), index)), Apply("lt", (same, size)))) if index is same:
+            return (index, size) if node.lanes == 1 and index.dtype is INT64 and size.bounds[0] >= 0 else None
+    return None
 
 
 def _split_offset(offset: Expr) -> tuple[Expr, Expr | None]:

@@ -47,9 +47,8 @@ def or_zeros(f: Function, pointer: Value, guard: Value) -> Value:
     return f.select(guard, pointer, f.broadcast(Value("@zeros", "ptr"), pointer.lanes))
 
 
-def prefetch(f: Function, pointer: Value) -> None:
-    """Into the second cache only: what several streams have under way would fill the first."""
-    f.do(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 2, i32 1)")
+def prefetch(f: Function, pointer: Value, is_near: bool) -> None:
+    f.do(f"call void @llvm.prefetch.p0({pointer}, i32 0, i32 {3 if is_near else 2}, i32 1)")
 
 
 def can_stream(f: Function, base: Value) -> Value:

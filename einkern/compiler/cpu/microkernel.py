@@ -54,11 +54,12 @@ class Microkernel:
         prefetch: TaskPrefetch | None,
     ) -> None:
         self.nest, self.locate, self.target = nest, locate, target
-        self.distances, self.streaming, self.prefetch = distances, streaming, prefetch
+        self.streaming, self.prefetch = streaming, prefetch
         self.totals: dict[Expr, list[Expr]] = {}  # of the reductions that ran before this one began
         self.value = self.expanded(nest.value)
         self.subscripts = [self.expanded(subscript) for subscript in nest.subscripts]
         self.gathers = [load for load in map(self.expanded, gathered_ahead(nest, target)) if isinstance(load, Load)]
+        self.distances = {} if self.gathers else distances  # gathered rows need every miss that a core can have open
         if nest.reduction:
             body = nest.reduction.body
             is_product = isinstance(body, Apply) and body.op == "mul" and body.dtype.is_float

@@ -129,7 +129,7 @@ def requests_for(gathers: Sequence[Load], values: Mapping[Axis, Expr], vectors: 
                     (buffer, terms, (start * size + further) // ALIGNMENT),
                     (buffer, affine.add(offset, further // size)),
                 )
-    return (Prefetch(tuple(lines.values())),) if lines else ()
+    return (Prefetch(tuple(lines.values()), is_near=True),) if lines else ()
 
 
 def _jumps_along(load: Load) -> frozenset[Axis]:

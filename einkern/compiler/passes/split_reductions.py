@@ -69,9 +69,10 @@ def in_parts(cut: Axis, count: int, body: Expr) -> tuple[Axis, Axis, Expr, Expr]
 
 def _split_stage(stage: Stage, is_spread: bool) -> Stage | None:
     outputs, span = volume(stage.axes), volume(stage.over)
-    if outputs * span < 4 * costs.TASK_POINTS:
-        return None
     largest = max(traverse.loads(stage.body), key=lambda load: elements(load.tensor), default=None)
+    task = costs.TASK_POINTS // (2 if largest and largest.dtype.size == 8 else 1)  # a vector holds half as many
+    if outputs * span < 4 * task:
+        return None
     stride = {axis: nominal_stride(largest, axis) if largest else 0 for axis in (*stage.axes, *stage.over)}
     over = sorted(stage.over, key=lambda axis: -stride[axis])
     # The outputs that lie, in memory, between one step of the reduction and the next.
@@ -87,7 +88,7 @@ def _split_stage(stage: Stage, is_spread: bool) -> Stage | None:
     elif is_spread and span <= _TALLEST_STRIP and outputs >= costs.ENOUGH_OUTPUTS * _STRIP_WIDTH:
         chunk = span  # a strip of whole columns stays in cache for its readers
     else:
-        chunk = max(costs.TASK_POINTS // between, costs.FEWEST_CHUNK_ROWS)
+        chunk = max(task // between, costs.FEWEST_CHUNK_ROWS)
     return in_chunks(stage, over, chunk) if span >= 4 * chunk else None
 
 
