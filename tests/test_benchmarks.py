@@ -10,6 +10,8 @@ import chart
 import contest
 import entries
 import held_out
+import irregular_cases
+import irregular_ops
 import numpy as np
 import pytest
 import report
@@ -47,6 +49,13 @@ def test_einkern_and_pytorch_pass_the_check(name):
     checked, calls = contest.check(race_of(name))
     assert checked.dropped == {}
     assert list(calls) == [EAGER, *[CHANNELS_LAST] * SMALL[name].images, OURS]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("name", irregular_cases.suite(small=True))
+def test_an_irregular_op_passes_the_check(name):
+    case = irregular_cases.suite(small=True)[name]
+    assert list(irregular_ops.checked_calls(case)) == ["ours", "theirs"]
 
 
 def test_the_numba_baseline_passes_the_check():

@@ -14,8 +14,8 @@ MEMBERS = {
     ek.Op: "compile defvjp reference retrace",
     ek.Compiled: "explain kernels source workspace_bytes",
     ek.Index: "extent name",
-    ek.Value: "T all any argmax argmin astype clip copy cumprod cumsum dtype flatten mT max mean min ndim padded prod"
-    " ravel reshape round shape size squeeze std sum swapaxes transpose var view",
+    ek.Value: "T all any argmax argmin argsort astype at clip copy cumprod cumsum dtype flatten mT max mean min ndim"
+    " padded prod ravel reshape round shape size squeeze std sum swapaxes transpose var view",
 }
 
 

@@ -21,14 +21,14 @@ Scope = tuple[frozenset[Node], ...]
 class RangeIndex(Index):
     """`start <= e < stop`. It has the free indices of its ends."""
 
-    __slots__ = ("_is_piece", "_limits", "_range")
+    __slots__ = ("_ends", "_limits", "_range")
 
     def __init__(self, name: str, start: Any, stop: Any) -> None:
         ends = [_end(given, f"the {role} of index {name}") for given, role in ((start, "start"), (stop, "stop"))]
         first, last = (build.cast(end.expr, INT64) for end in ends)
         super().__init__(name, Ragged.about(name, _SHORT))
         self._range = span = Range.between(self.axis, first, last)
-        self._is_piece = first.reads and last.reads  # such ends mostly cut an axis into pieces, one for each row
+        self._ends = first, last
         self._limits: list[tuple[Expr, Scope]] = []  # what must hold for it to stay in bounds, and inside which scans
         self.expr, self.free = affine.add(span.start, span.axis), span.axis.axes.union(*(end.free for end in ends))
         self.trace.ranges[span.axis] = self
@@ -70,10 +70,17 @@ class RangeIndex(Index):
         return True
 
     def expect_within(self, steps: float) -> None:
-        """Guesses its length, from the first subscript that allows it so many steps."""
-        if not self._limits and not isinstance(self._range.length, Const):
-            rows = [formulas.typical(axis.extent) for axis in self._range.rows if axis.settled]
-            self._expect(int(steps / max(max(rows, default=1) if self._is_piece else 2, 1)))
+        """Guesses its length, from the first subscript that allows it so many steps.
+
+        Two ends that are data mostly cut that axis into a piece for each row, if it is long enough for that.
+        """
+        if self._limits or isinstance(self._range.length, Const):
+            return
+        (first, last), rows = self._ends, self._range.rows
+        count = max([1, *(formulas.typical(row.extent) for row in rows if row.settled)])
+        adjoins = any(traverse.substitute(first, {row: affine.add(row, 1)}) is last for row in rows)
+        is_piece = first.reads and last.reads and (adjoins or steps >= 2 * count)
+        self._expect(int(steps / (count if is_piece else 2)))
 
     def _expect(self, length: int) -> None:
         assert isinstance(self.axis.extent, Ragged)

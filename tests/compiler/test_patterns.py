@@ -206,8 +206,8 @@ def test_a_concatenation_reads_one_part_for_each_tile(machine):
 
 def test_a_scan_along_the_last_axis_reads_a_transposed_copy(machine):
     x = np.round(4 * normal(3, 17, 701))
-    op = ek.op(lambda x: ek.cumsum(x, 2))
-    np.testing.assert_array_equal(op(x), x.cumsum(2))
+    op = ek.op(lambda x: ek.scan(lambda c, y: (c + y, c + y), ek.zeros_like(x[..., 0]), ek.moveaxis(x, 2, 0))[0])
+    np.testing.assert_array_equal(op(x), x.sum(2))
     assert "pack" in op.compile(x).explain()
 
 

@@ -12,7 +12,7 @@ from fuzz.machines import CPUS
 
 import einkern as ek
 from einkern.compiler import pipeline
-from einkern.compiler.passes import grouping, recurrences, scatters, segments, sorts, sweeps
+from einkern.compiler.passes import grouping, hulls, recurrences, scatters, segments, sorts
 from einkern.ir import ordering
 
 COUNTS = {"host": 6, "16-lanes": 4, "tiny": 16}
@@ -26,7 +26,7 @@ PATHS = {
     "counted sort": (ordering, "sort_by_counting"),
     "selected keys": (ordering, "sort_by_selection"),
     "filtered sort": (sorts, "Stage"),
-    "swept ranges": (sweeps._Block, "sweep"),
+    "swept ranges": (hulls.Hull, "sweep"),
     "grouped rows": (grouping, "_grouped"),
     "recurrence": (recurrences, "_as_recurrence"),
 }

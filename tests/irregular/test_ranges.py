@@ -334,3 +334,49 @@ def test_running_totals_take_values_that_have_a_range_free(run):
     places = np.array([[*np.flatnonzero(row > 0), -1, -1, -1][:3] for row in x])
     for found, wanted in zip(run(totals, x), (x.cumsum(1), x.cumprod(1), places), strict=True):
         assert_close(found, [wanted[row].sum(0) for row in ROWS])
+
+
+@pytest.mark.parametrize("stop", [lambda lengths, i: lengths[i], lambda lengths, i: -i], ids=["data", "indices"])
+def test_an_id_that_no_range_reaches_is_not_checked(run, stop):
+    def total(x, ids, lengths):
+        i = ek.index("i", 3)
+        e = ek.index("e", stop=stop(lengths, i))
+        return ek.tensor(i, ek.sum(x[ids[e]], over=e))
+
+    assert run(total, np.ones(4), np.array([9]), np.zeros(3, int)).tolist() == [0, 0, 0]
+
+
+def test_the_gradient_over_two_ranges(run):
+    def slopes(x, w, stop):
+        def total(x, w):
+            i = ek.index("i", 64)
+            e, f = ek.index("e", stop=ek.minimum(2 * i + 1, 1)), ek.index("f", start=1, stop=stop)
+            return ek.tensor(i, ek.sum(x[e] * w[f], over=(e, f)))
+
+        y, pullback = ek.vjp(total, x, w)
+        return pullback(y)
+
+    dx, dw = run(slopes, np.ones(1, np.float32), np.ones(70, np.float32), 5)
+    assert dx.tolist() == [1024] and dw.tolist() == [0, *[256] * 4, *[0] * 65]
+
+
+def test_the_gradient_of_a_product_over_a_range_and_an_index(run):
+    def total(x, stop):
+        e, d = ek.index("e", stop=stop), ek.index("d", 8)
+        return ek.prod(x[e, d], over=(e, d))
+
+    assert run(lambda x, stop: ek.grad(total)(x, stop), np.ones((3, 8)), 2).tolist() == [[1] * 8, [1] * 8, [0] * 8]
+
+
+def test_code_grows_no_faster_than_the_square_of_nested_statistics():
+    def nested(x, w, n, *, depth):
+        r, i = ek.index("r", 16), ek.index("i", 7)
+        e, f = ek.index("e", stop=n[i]), ek.index("f", stop=n[i] - 1)
+        v = ek.cos(x[r, e] * w[f])
+        for _ in range(depth):
+            v = v * ek.tanh(ek.sum(v, over=f))
+        return ek.tensor((i, r), ek.var(ek.tanh(ek.sum(v, over=f)), over=e))
+
+    specs = ek.spec((16, 40)), ek.spec(5), ek.spec(7, "int64")
+    flat, deep = (ek.op(nested).compile(*specs, depth=depth).source.count("\n") for depth in (0, 2))
+    assert deep < 9 * flat

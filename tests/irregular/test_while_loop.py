@@ -190,3 +190,10 @@ def test_ctrl_c_ends_an_endless_loop():
         time.sleep(0.2)
         process.send_signal(signal.SIGINT)
     assert processes.finish(process) == "stopped"
+
+
+def test_a_float_sum_in_the_condition(run):
+    def doubled(x):
+        return ek.while_loop(lambda v: v.sum() < 10, lambda v: v * 2, x, max_steps=5)
+
+    assert run(doubled, np.float32([1, 2])).tolist() == [4, 8]

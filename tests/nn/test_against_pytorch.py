@@ -52,5 +52,5 @@ def test_channels_last(case):
 
 
 def test_the_table_has_every_op():
-    in_their_own_tests = {"sgd_step", "adamw_step", "one_hot"}
+    in_their_own_tests = {"sgd_step", "adamw_step", "one_hot", "embedding_bag"}
     assert {case.name for case in SAMPLES} == set(ek.nn.__all__) - in_their_own_tests
