@@ -64,7 +64,7 @@ def at_most(size: Extent) -> Extent:
     for node in () if isinstance(size, int) else traverse.subexpressions(size):
         operands = [affine.index(most.get(operand, operand)) for operand in node.operands]
         if isinstance(node, Size):
-            most[node] = node.most
+            most[node] = at_most(node.most)  # sweeps may nest
         elif most.keys().isdisjoint(node.operands):
             continue
         elif isinstance(node, Affine):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from fuzz.machines import CPUS
 from oracles import arrays, assert_close, assert_matches_torch, assert_same, normal
 
 import einkern as ek
@@ -79,3 +80,19 @@ def test_a_scan_along_contiguous_rows_is_a_recurrence(shape):
     op, x = ek.op(lambda x: ek.cumsum(x, -1)), (normal(*shape) * 99).astype("int64")
     assert count(Recurrence, op, x)
     assert_same(op(x), x.cumsum(-1))
+
+
+def test_rows_are_grouped_within_a_sweep(monkeypatch):
+    def ours(q, k, v):
+        i = ek.index("i", 17)
+        e = ek.index("e", stop=ek.minimum(i, 8))
+        score = q[i] @ k[ek.asarray(ids)[e]]
+        return ek.tensor(i, ek.sum(ek.exp(score - ek.logsumexp(score, over=e)) * v[ek.asarray(ids % 2)[e]], over=e))
+
+    def theirs(q, k, v):
+        inside = torch.arange(17)[:, None] > torch.arange(8)
+        return ((q @ k[ids].T).masked_fill(~inside, -1e300).softmax(1) * inside) @ v[ids % 2]
+
+    CPUS["tiny"](monkeypatch)
+    ids = np.arange(8) * 5 % 12
+    assert_matches_torch(lambda f, *a: ek.op(f)(*a), ours, theirs, *arrays((17, 40), (12, 40), (2, 8)))
