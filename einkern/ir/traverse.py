@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from einkern.ir import affine, build
+from einkern.ir.dtypes import FLOAT32
 from einkern.ir.nodes import Affine, Apply, Axis, Expr, Load, Node, Scanned, Stage, Tensor
 
 T = TypeVar("T")
@@ -136,4 +137,5 @@ def zero_outside(condition: Expr, body: Expr) -> Expr:
     body = guard_loads(body)
     if isinstance(body, Load) and build.inside(body.subscripts, body.tensor.shape) is condition:
         return body
-    return build.where(condition, body, build.const(0, body.dtype))
+    wide = FLOAT32 if body.dtype.is_half else body.dtype
+    return build.cast(build.where(condition, build.cast(body, wide), build.const(0, wide)), body.dtype)

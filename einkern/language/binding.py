@@ -5,7 +5,7 @@ from typing import Any
 
 from einkern.autodiff import calls
 from einkern.errors import ShapeError, TraceError
-from einkern.ir import affine, build, traverse
+from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, Stage, Tensor, in_order
 from einkern.language import context, extents, limits
 from einkern.language.operands import lift, subscripts_of
@@ -120,6 +120,8 @@ def element_at(value: Value, subscripts: Sequence[Expr], guarded: bool = False) 
     if guarded and 0 in value.extents:
         return build.const(0, value.expr.dtype)
     moves = {axis: to for axis, to in zip(value.axes, subscripts, strict=True) if axis in value.expr.axes}
+    if any(axis.extent == 1 and ranges.is_ragged(to) for axis, to in zip(value.axes, subscripts, strict=True)):
+        return _through_stage(value, subscripts, guarded)  # it must depend on the range, which may be empty
     if not guarded and all(axis is to for axis, to in moves.items()):
         return value.expr
 
@@ -132,6 +134,10 @@ def element_at(value: Value, subscripts: Sequence[Expr], guarded: bool = False) 
             return build.cast(build.load(core.tensor, (*outer, *subscripts), guarded), value.expr.dtype)
     if not guarded and isinstance(core, Axis):
         return traverse.substitute(value.expr, moves)
+    return _through_stage(value, subscripts, guarded)
+
+
+def _through_stage(value: Value, subscripts: Sequence[Expr], guarded: bool) -> Expr:
     indices = used_indices(value)
     return build.load(stage(value, indices), (*indices, *subscripts), guarded)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from fuzz.fences import fenced
 from fuzz.machines import CPUS
 from oracles import arrays, assert_close, assert_matches_torch, assert_same, normal
 
@@ -96,3 +97,10 @@ def test_rows_are_grouped_within_a_sweep(monkeypatch):
     CPUS["tiny"](monkeypatch)
     ids = np.arange(8) * 5 % 12
     assert_matches_torch(lambda f, *a: ek.op(f)(*a), ours, theirs, *arrays((17, 40), (12, 40), (2, 8)))
+
+
+@pytest.mark.parametrize("count", [1, 4, 13])
+def test_a_short_last_tile_of_gathered_rows_reads_no_id_past_the_end(count):
+    op = ek.op(lambda table, ids: table[ids].T.copy(), dynamic={"ids": (0,)})
+    table, ids = normal(8, 8, dtype="float32"), np.arange(count) % 8
+    assert_same(op(table, fenced(ids, True)), table[ids].T)

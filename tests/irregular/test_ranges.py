@@ -380,3 +380,11 @@ def test_code_grows_no_faster_than_the_square_of_nested_statistics():
     specs = ek.spec((16, 40)), ek.spec(5), ek.spec(7, "int64")
     flat, deep = (ek.op(nested).compile(*specs, depth=depth).source.count("\n") for depth in (0, 2))
     assert deep < 9 * flat
+
+
+def test_an_empty_range_reads_nothing_of_an_array_with_one_row(run):
+    def total(q, k, stop):
+        e = ek.index("e", stop=stop)
+        return ek.sum(ek.exp(q @ k[e]), over=e)
+
+    assert run(lambda *a: ek.grad(total)(*a), np.ones(2), np.full((1, 2), np.nan), 0).tolist() == [0, 0]

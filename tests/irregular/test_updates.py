@@ -192,3 +192,11 @@ def test_no_writes_and_no_places(run):
     assert [each.shape for each in run(every_way, normal(0), IDS, normal(6), mode="drop")] == [(0,)] * 5
     with pytest.raises(ek.BoundsError):
         run(every_way, normal(0), IDS, normal(6))
+
+
+def test_a_padded_read_of_a_half_update(run):
+    def shifted(x, y):
+        i = ek.index("i", 4)
+        return ek.tensor(i, x.at[:].max(y).padded(0)[i - 1])
+
+    assert run(shifted, np.float16([1, 5, 2]), np.float16([3, 3, 3])).tolist() == [0, 3, 5, 3]

@@ -61,6 +61,7 @@ class Vectoriser:
     def __post_init__(self) -> None:
         self.axes = (*self.rows, self.lane)
         self.within = build.apply("lt", self.lane, self.limit) if self.lane and self.limit else build.TRUE
+        self.limited = self.lane
         self.local = frozenset(axis for axis in self.axes if axis)
         vectors = ceil_div(length(self.lane), self.lanes) if self.lane else 1
         self.counts = (*map(length, self.rows), vectors)
@@ -139,7 +140,7 @@ class Vectoriser:
         if isinstance(node, Load):
             if node not in self._accesses:
                 guard = build.inside(node.subscripts, node.tensor.shape) if node.guarded else build.TRUE
-                guard = _both(guard, self.within) if self.lane in node.axes else guard
+                guard = _both(guard, self.within) if self.limited in node.axes else guard
                 self._accesses[node] = _Access(*self.locate(node.tensor, node.subscripts), guard)
             return self._fetch(self._accesses[node], node, point)
         if isinstance(node, Axis | Affine):
@@ -283,7 +284,9 @@ class Vectoriser:
         """The same tile with its lanes along `row`."""
         assert self.lane
         lanes = min(1 << (length(row) - 1).bit_length(), self.lanes)
-        return Vectoriser(tuple(self.lane if a is row else a for a in self.rows), row, lanes, self.locate, self.target)
+        other = Vectoriser(tuple(self.lane if a is row else a for a in self.rows), row, lanes, self.locate, self.target)
+        other.within, other.limited = self.within, self.limited  # for the loads within a subscript
+        return other
 
     def _block(self, swapped: Vectoriser, point: Point) -> tuple[list[Point], list[Point]]:
         """The points here, and those in `swapped`, of the block of the tile that `point` lies in."""
