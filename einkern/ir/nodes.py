@@ -353,6 +353,9 @@ class Carry(Expr):
     dtype: DType
     reads = True
 
+    def __post_init__(self) -> None:
+        self.bounds = self.dtype.limits
+
 
 @dataclass(eq=False, repr=False)
 class Recurrence(Tensor):

@@ -91,7 +91,7 @@ def _confine(subscript: Value, expr: Expr, size: Extent, explain: Callable[[int]
     If `expr` goes steadily along its last range, that is all the check that it needs.
     """
     holds, witness, free, is_safe = build.inside([expr], [size]), expr, subscript.free, False
-    while ragged := [axis for axis in in_order(holds.axes) if axis.is_ragged]:
+    while ragged := [axis for axis in in_order((witness if holds is build.FALSE else holds).axes) if axis.is_ragged]:
         index = subscript.trace.ranges[ragged[-1]]
         pace = ranges.pace(expr, index.axis) if witness is expr else 0
         is_limited = index.span(subscript.trace.scope).valid is not build.TRUE

@@ -104,3 +104,10 @@ def test_a_short_last_tile_of_gathered_rows_reads_no_id_past_the_end(count):
     op = ek.op(lambda table, ids: table[ids].T.copy(), dynamic={"ids": (0,)})
     table, ids = normal(8, 8, dtype="float32"), np.arange(count) % 8
     assert_same(op(table, fenced(ids, True)), table[ids].T)
+
+
+def test_a_recurrence_may_compare_its_integer_carry():
+    op = ek.op(lambda x: ek.scan(lambda c, step: (ek.clip(c + step, -9, 9) % 5 - ek.minimum(c, 2), c), 0, x)[1])
+    x = (normal(100) * 9).astype("int64")
+    assert count(Recurrence, op, x)
+    assert_same(op(x), op.reference(x))

@@ -388,3 +388,13 @@ def test_an_empty_range_reads_nothing_of_an_array_with_one_row(run):
         return ek.sum(ek.exp(q @ k[e]), over=e)
 
     assert run(lambda *a: ek.grad(total)(*a), np.ones(2), np.full((1, 2), np.nan), 0).tolist() == [0, 0]
+
+
+def test_a_range_that_starts_beyond_its_array_raises_promptly(run):
+    def total(x, stop):
+        e = ek.index("e", start=3, stop=stop)
+        return ek.sum(x[e], over=e)
+
+    assert run(total, np.ones(3), 3) == 0
+    with pytest.raises(ek.BoundsError):
+        run(total, np.ones(3), 2**62)
