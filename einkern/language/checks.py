@@ -133,7 +133,7 @@ def decide(requirements: Iterable[Requirement]) -> list[Check]:
         holds, witness = requirement.holds, requirement.witness
         if not holds.reads:
             holds, witness = refold([holds, witness])
-        if holds is build.TRUE:
+        if holds is build.TRUE or requirement.running is build.FALSE:
             continue
         where = requirement.scope, requirement.running
         holds = build.apply("or", holds, build.apply("not", requirement.running))

@@ -197,3 +197,14 @@ def test_a_float_sum_in_the_condition(run):
         return ek.while_loop(lambda v: v.sum() < 10, lambda v: v * 2, x, max_steps=5)
 
     assert run(doubled, np.float32([1, 2])).tolist() == [4, 8]
+
+
+def test_a_condition_that_is_never_asked_again_checks_nothing():
+    @ek.op(dynamic={"goals": (0,), "starts": (0,)})
+    def raised(starts, goals):
+        def step(_, k):
+            return None, ek.while_loop(lambda c: c < goals[k], lambda c: c + 1, starts[k], max_steps=1)
+
+        return ek.scan(step, None, ek.arange(starts.shape[0]))[1]
+
+    assert raised(np.array([0, 5]), np.array([3, 3, 3])).tolist() == [1, 5]
