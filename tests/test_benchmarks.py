@@ -132,7 +132,9 @@ def test_a_ratio_is_the_quotient_of_the_times_beside_it():
 def test_the_published_page_says_what_was_measured():
     text = report.PAGE.read_text(encoding="utf-8")
     rows = re.findall(r"^\| \w+ \| ([\d.]+) \|([\d. |]+)\*\*([\d.]+)x", text, re.MULTILINE)
-    assert len(rows) == len(workloads.suite()) + len(entries.RESNET_BATCHES) + len(held_out.suite())
+    assert len(rows) == sum(len(suite.suite()) for suite in (workloads, held_out, irregular_cases)) + len(
+        entries.RESNET_BATCHES
+    )
     for ours, variants, ratio in rows:
         fastest = min(map(float, re.findall(r"[\d.]+", variants)))
         assert float(ratio) == pytest.approx(fastest / float(ours), rel=0.015)
