@@ -22,13 +22,16 @@ from einkern.jit.arguments import spec as spec
 from einkern.jit.compiled import Compiled as Compiled
 from einkern.jit.op import Op as Op, op as op
 from einkern.jit.sources import cache_info as cache_info
+from einkern.jit.watching import debug_nans as debug_nans
 from einkern.language import *  # noqa: F403
 from einkern.language import habits as _habits
 from einkern.runtime.threads import get_num_threads as get_num_threads, set_num_threads as set_num_threads
 from einkern.transforms import (
+    checkpoint as checkpoint,
     grad as grad,
     hessian as hessian,
     jacobian as jacobian,
+    jvp as jvp,
     value_and_grad as value_and_grad,
     vjp as vjp,
     vmap as vmap,

@@ -1,4 +1,4 @@
-"""`grad` and its kin, `vjp` and `vmap`. Inside an op they fuse with it; outside, they make ops of their own."""
+"""`grad` and its kin, `vmap` and `checkpoint`. Inside an op they fuse with it; outside, they make ops of their own."""
 
 import copy
 import functools
@@ -8,8 +8,9 @@ from typing import Any
 from einkern.errors import TraceError
 from einkern.ir.dtypes import DType
 from einkern.jit.op import Op
-from einkern.language import gradients, jacobians, tree
+from einkern.language import checkpoints, gradients, jacobians, tree
 from einkern.language.sites import error
+from einkern.language.tangents import jvp as traced_jvp, require_sequences
 from einkern.language.tracing import active
 
 _Function = Callable[..., Any]
@@ -66,6 +67,34 @@ def vmap(function: _Function, in_axes: Any = 0, out_axes: Any = 0) -> _Function:
         return gradients.vmap(function, args, kwargs, in_axes, out_axes)
 
     return _derive("vmap", function, derived, in_axes, out_axes)
+
+
+def checkpoint(function: _Function) -> _Function:
+    """`function`, whose gradient keeps only its arguments and what it closes over, and computes the rest again."""
+
+    def derived(*args: Any, **kwargs: Any) -> Any:
+        return checkpoints.checkpoint(function, args, kwargs)
+
+    return _derive("checkpoint", function, derived)
+
+
+def jvp(function: _Function, primals: Any, tangents: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(out, tangent)`: `function(*primals)`, and its derivative along `tangents`, which are nested as `primals` are.
+
+    A tangent of None is zero, and is that of whatever is not a float. With `has_aux`, `function` returns `(out, aux)`
+    and this returns `(out, tangent, aux)`.
+    """
+    _require_callable("jvp", function)
+    require_sequences(primals, tangents)
+
+    def pushed(primals: Any, tangents: Any) -> tuple[Any, ...]:
+        return traced_jvp(function, primals, tangents, has_aux)
+
+    if active():
+        return pushed(primals, tangents)
+    pushed.__name__ = f"jvp({_name_of(function)})"
+    op = _remembered(function, ("jvp", has_aux), lambda: Op(pushed, default_dtype=_default_dtype_of(function)))
+    return tuple(op(primals, tangents))
 
 
 def vjp(function: _Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:

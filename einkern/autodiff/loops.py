@@ -2,17 +2,21 @@
 
 A second scan runs backwards and carries the cotangents of the states alone. Once they are known for every step,
 the steps are independent, so all else (the gradient of a weight, say) is found for all of them at once, outside
-any loop, by ordinary reductions.
+any loop, by ordinary reductions. The contractions of a step are recorded, and so are their cotangents, so that each
+is computed once.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from einkern.autodiff.calls import Call, NotDifferentiable, Output
-from einkern.ir import affine, build, ranges, traverse
+from einkern.autodiff.calls import Call, NotDifferentiable, Output, known_as, variable
+from einkern.autodiff.inversion import points
+from einkern.ir import affine, build, formulas, ranges, scans, traverse
 from einkern.ir.nodes import (
     MAX_EXTENT,
+    Apply,
     Axis,
     Expr,
     Extent,
@@ -29,9 +33,12 @@ from einkern.ir.nodes import (
     While,
 )
 
-_Gradients: TypeAlias = Callable[
+Gradients: TypeAlias = Callable[
     [Sequence[Tensor], Sequence[Tensor | None], Sequence[Tensor], tuple[Axis, ...]], list[Tensor | None]
 ]
+Cotangents: TypeAlias = list[tuple[Tensor, Tensor | None]]
+
+LONG_SUM = 32  # terms, beside which writing the total down costs little
 
 
 def counter(length: Extent) -> LoopCounter:
@@ -53,8 +60,8 @@ def recording_scan(
 
 
 def pull_back(
-    scan: Scan, cotangents: Mapping[int, Tensor | None], batch: tuple[Axis, ...], gradients: _Gradients
-) -> list[tuple[Tensor, Tensor | None]]:
+    scan: Scan, cotangents: Mapping[int, Tensor | None], batch: tuple[Axis, ...], gradients: Gradients
+) -> Cotangents:
     """Each tensor that `scan` reads with its cotangent, given those of the scan's results by position."""
     if isinstance(scan, While) and scan.length == MAX_EXTENT:
         raise NotDifferentiable("the gradient of a while_loop stores every step, so it needs max_steps=")
@@ -62,31 +69,36 @@ def pull_back(
     given = {place: cotangent for place, cotangent in cotangents.items() if cotangent is not None}
     emitting = [place for place in sorted(given) if place >= count]
     step = counter(scan.length)
-    now = _from_end(scan, step)
-    before = [_row(_record(scan, k), now) for k in range(count)]
-    after = body.at(now, before)
+    now = from_end(scan, step)
+    before = [part(record_of(scan, k), [now]) for k in range(count)]
+    fuller = recording_scan(scan.step, scan.length, scan.states, scan.initial, scan.updated, body.dear, type(scan))
+    recorded = {stage: Scanned(fuller, place) for place, stage in enumerate(body.dear, count)}
+    after, probes = body.at(now, before, recorded)
     carried = [State(state.dtype, (*(axis.extent for axis in batch), *state.shape)) for state in scan.states]
 
     # Only states that can have a cotangent carry one, as a zero times an infinite derivative would be NaN.
     live = [k for k in range(count) if k in given]
     while True:
-        seeds = [*(carried[k] for k in live), *(_row(given[place], now, lead) for place in emitting)]
-        found = gradients([after[place] for place in live + emitting], seeds, before, batch)
+        seeds = [*(carried[k] for k in live), *(part(given[place], [*[None] * lead, now]) for place in emitting)]
+        found = gradients([after[place] for place in live + emitting], seeds, [*before, *probes], batch)
         reached = [k for k in range(count) if k in live or (found[k] is not None and carried[k].dtype.is_float)]
         if reached == live:
             break
         live = reached
-    initial = [_or_zeros(given.get(k), carried[k]) for k in live]
-    updated = [_or_zeros(found[k], carried[k]) for k in live]
-    backward = recording_scan(step, scan.length, [carried[k] for k in live], initial, updated, ())
+    initial = [or_zeros(given.get(k), carried[k]) for k in live]
+    updated = [or_zeros(found[k], carried[k]) for k in live]
+    probed = {n: got for n, got in enumerate(found[count:]) if got is not None}
+    backward = recording_scan(step, scan.length, [carried[k] for k in live], initial, updated, [*probed.values()])
 
     def in_forward_order(record: Tensor) -> Tensor:
         time, *axes = build.fresh_axes(record.shape)
-        return build.elementwise((*axes[:lead], time, *axes[lead:]), build.load(record, (_from_end(scan, time), *axes)))
+        return build.elementwise((*axes[:lead], time, *axes[lead:]), build.load(record, (from_end(scan, time), *axes)))
 
-    every, records = body.at_every_step(), [_record(scan, k) for k in range(count)]
-    seeds = [*(in_forward_order(_record(backward, n)) for n in range(len(live))), *(given[p] for p in emitting)]
-    outside = gradients([every[place] for place in live + emitting], seeds, [*body.invariants, *records], batch)
+    (every, definitions), records = body.at_every_step(recorded), [record_of(scan, k) for k in range(count)]
+    seeds = [*(in_forward_order(record_of(backward, n)) for n in range(len(live))), *(given[p] for p in emitting)]
+    seeds += [in_forward_order(Scanned(backward, place)) for place, _ in enumerate(probed, len(live))]
+    results = [*(every[place] for place in live + emitting), *(definitions[n] for n in probed)]
+    outside = gradients(results, seeds, [*body.invariants, *records, *recorded.values()], batch)
     starts = [(scan.initial[k], Scanned(backward, n)) for n, k in enumerate(live)]
     return [*starts, *zip(body.invariants, outside, strict=False)]
 
@@ -107,7 +119,7 @@ def product_of_others(stage: Stage) -> Expr:
         ones = build.elementwise(stage.axes, build.const(1, stage.dtype))
         product = build.elementwise(stage.axes, build.apply("mul", build.load(state, stage.axes), factor))
         scan = recording_scan(step, affine.extent(length), [state], [ones], [product], ())
-        return build.load(_record(scan, 0), (in_time(build.ravel(stage.over, stage.over)), *stage.axes))
+        return build.load(record_of(scan, 0), (in_time(build.ravel(stage.over, stage.over)), *stage.axes))
 
     return build.apply(
         "mul", before(lambda time: time), before(lambda time: affine.subtract(affine.add(length, -1), time))
@@ -130,7 +142,7 @@ class _Body:
                 if not varying.isdisjoint(node.children):
                     varying.add(node)
             scans = [node for node in order if isinstance(node, Scan) and node in varying]
-            inner: list[Node] = [variable for loop in scans for variable in (loop.step, *loop.states)]
+            inner: list[Node] = [own for loop in scans for own in loop.variables]
             ruled = [node for node in order if isinstance(node, Call) and node in varying and not node.is_variable]
             found: list[Node] = [given.call for call in ruled for given in call.inputs if isinstance(given, Output)]
             # A ragged tensor has no cotangent apart from the ranges of its readers, so it stays with them.
@@ -144,18 +156,24 @@ class _Body:
         start: Sequence[Node] = self._results
         edge = traverse.postorder(start, lambda n: n.children if n in varying or isinstance(n, Expr) else ())
         self.invariants = [node for node in edge if isinstance(node, Tensor) and node not in varying]
+        self.dear = _worth_recording(self._nodes, scan)
 
-    def at(self, step: Expr, states: Sequence[Tensor]) -> list[Tensor]:
-        """The loop at one step."""
-        done = self._start(step, states, ())
+    def at(
+        self, step: Expr, states: Sequence[Tensor], recorded: Mapping[Any, Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The loop at one step. For each stage that is `recorded`, a probe gets the same cotangent as it does."""
+        done, probes = self._start(step, states, ()), []
         for node in self._nodes:
             done[node] = _rebuilt(node, [done.get(child, child) for child in node.children], done)
-        return [done.get(result, result) for result in self._results]
+            if node in recorded:
+                probes.append(variable(build.zeros(done[node].shape, done[node].dtype)))
+                done[node] = known_as(done[node], part(recorded[node], [step]), probes[-1])
+        return [done.get(result, result) for result in self._results], probes
 
-    def at_every_step(self) -> list[Tensor]:
-        """The loop with one more axis, the first, on every tensor in it."""
-        scan, time = self._scan, Axis("t", self._scan.length)
-        done = self._start(time, [_record(scan, k) for k in range(len(scan.states))], (scan.length,))
+    def at_every_step(self, recorded: Mapping[Any, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The loop with one more axis, the first, on every tensor in it; and apart from it, the `recorded` stages."""
+        scan, time, definitions = self._scan, Axis("t", self._scan.length), []
+        done = self._start(time, [record_of(scan, k) for k in range(len(scan.states))], (scan.length,))
 
         @functools.cache  # a variable's input and output must stay one tensor
         def timed(tensor: Any) -> Any:
@@ -185,17 +203,61 @@ class _Body:
                     done[node] = _rebuilt(node, [timed(child) for child in node.children], done)
                 case _:
                     done[node] = _rebuilt(node, parts, done)
-        return [timed(result) for result in self._results]
+            if node in recorded:
+                definitions.append(done[node])
+                done[node] = recorded[node]
+        return [timed(result) for result in self._results], definitions
 
     def _start(self, step: Expr, states: Sequence[Tensor], leading: tuple[Extent, ...]) -> dict[Node, Any]:
         done: dict[Node, Any] = {self._scan.step: step, **dict(zip(self._scan.states, states, strict=True))}
-        for variable in self._inner:
-            match variable:
+        for own in self._inner:
+            match own:
                 case State(dtype, shape):
-                    done[variable] = State(dtype, (*leading, *shape))
+                    done[own] = State(dtype, (*leading, *shape))
                 case LoopCounter(name, bounds):
-                    done[variable] = LoopCounter(name, bounds)
+                    done[own] = LoopCounter(name, bounds)
         return done
+
+
+def _worth_recording(inside: Sequence[Node], scan: Scan) -> list[Stage]:
+    """The contractions that are no larger than what they read, each with the sum that it is a term of, if any."""
+    free, users = scans.loop_variables(scan), defaultdict[Node, list[Node]](list)
+    calls = [node for node in inside if isinstance(node, Call) and not node.is_variable]
+    hidden = set(traverse.nodes(*(output for call in calls for output in call.outputs)))
+    hidden -= set(traverse.nodes(*(given for call in calls for given in call.inputs)))
+    for node in inside:
+        for child in node.children:
+            users[child].append(node)
+
+    def widened(stage: Stage) -> Stage:
+        node: Node = stage
+        while len(users[node]) == 1:
+            match node := users[node][0]:
+                case Stage(axes, ()) if points(axes) == points(stage.axes) and is_own(node):
+                    stage = node
+                case Load() | Apply("add" | "sub"):
+                    pass
+                case _:
+                    break
+        return stage
+
+    def is_own(stage: Stage) -> bool:
+        is_dense = not any(axis.is_ragged for axis in stage.axes + stage.over)
+        return is_dense and free[stage] <= free[scan] | set(scan.variables) and stage not in hidden
+
+    def is_dear(stage: Stage) -> bool:
+        if stage.combiner != "add" or not is_own(stage):
+            return False
+        read = [typical_points(load.axes) for load in traverse.loads(stage.body)]
+        is_reused = len(read) > 1 and typical_points(stage.over) >= LONG_SUM and stage.dtype.is_float
+        return is_reused and typical_points(stage.axes) <= sum(read)
+
+    dear = {widened(node) for node in inside if isinstance(node, Stage) and is_dear(node)}
+    return [node for node in inside if isinstance(node, Stage) and node in dear]
+
+
+def typical_points(axes: Iterable[Axis]) -> int:
+    return formulas.typical_count(axis.extent for axis in axes)
 
 
 def _rebuilt(node: Node, children: Sequence[Any], done: Mapping[Node, Any]) -> Node:
@@ -214,21 +276,21 @@ def _expressions_and_ragged(node: Node) -> list[Node]:
     return [child for child in node.children if isinstance(child, Expr) or _is_ragged(child)]
 
 
-def _record(scan: Scan, state: int) -> Tensor:
+def record_of(scan: Scan, state: int) -> Tensor:
     """What a state of a `recording_scan` held as each step began."""
     return Scanned(scan, len(scan.emitted) + state)
 
 
-def _from_end(scan: Scan, time: Expr) -> Expr:
+def from_end(scan: Scan, time: Expr) -> Expr:
     return affine.subtract(affine.add(scan.length, -1), time)
 
 
-def _row(tensor: Tensor, time: Expr, axis: int = 0) -> Tensor:
-    axes = build.fresh_axes((*tensor.shape[:axis], *tensor.shape[axis + 1 :]))
-    return build.elementwise(axes, build.load(tensor, (*axes[:axis], time, *axes[axis:])))
+def part(tensor: Tensor, fixed: Sequence[Expr | None], guarded: bool = False) -> Stage:
+    """`tensor` without those of its first axes for which `fixed` has a subscript."""
+    axes = build.fresh_axes(tensor.shape)
+    subscripts = [at or axis for at, axis in zip(fixed, axes, strict=False)] + [*axes[len(fixed) :]]
+    return build.elementwise([axis for axis in axes if axis in subscripts], build.load(tensor, subscripts, guarded))
 
 
-def _or_zeros(tensor: Tensor | None, like: State) -> Stage:
-    if tensor is None:
-        return build.elementwise(build.fresh_axes(like.shape), build.const(0, like.dtype))
-    return build.copy_of(tensor)
+def or_zeros(tensor: Tensor | None, like: Tensor) -> Stage:
+    return build.zeros(like.shape, like.dtype) if tensor is None else build.copy_of(tensor)

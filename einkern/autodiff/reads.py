@@ -18,7 +18,7 @@ class Reads:
 
     def __init__(self, batch: tuple[Axis, ...]) -> None:
         self._batch = batch
-        self._overlapping: dict[Expr, bool] = {}
+        self._read: dict[Expr, frozenset[tuple[frozenset[Axis], bool]]] = {}  # by load: its axes, and if a window
 
     def pull_back(self, load: Load, term: Term) -> Term | Scatter:
         """The cotangent of the tensor that `load` reads. A term's domain has one axis for each of the tensor's."""
@@ -55,11 +55,13 @@ class Reads:
 
     def overlaps(self, root: Expr) -> bool:
         """Whether `root` reads overlapping windows, so that storing it would take more room than what it reads."""
-        known = self._overlapping
+        known = self._read
         for node in traverse.postorder([root], lambda node: () if node in known else node.operands):
             if node not in known:
-                known[node] = _is_window(node) or any(known[operand] for operand in node.operands)
-        return known[root]
+                own = [(node.axes, _is_window(node))] if isinstance(node, Load) else []
+                known[node] = frozenset(own).union(*(known[operand] for operand in node.operands))
+        plain = [axes for axes, is_window in known[root] if not is_window]
+        return not all(any(axes <= other for other in plain) for axes, is_window in known[root] if is_window)
 
     def _gather(self, body: Expr, fixed: dict[Axis, Expr], over: Sequence[Axis], cuts: Sequence[Uneven]) -> Expr:
         """The sum of `body` at `fixed`. Residues with a tap fewer get their own sum, so no zero stands in for that tap.

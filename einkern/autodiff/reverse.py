@@ -5,15 +5,15 @@ differentiated once, and the gradient is as large as the program, not as the sum
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
-from einkern.autodiff import derivatives, extremes, loops, updates
-from einkern.autodiff.calls import Call, NotDifferentiable, Output
+from einkern.autodiff import checkpoints, chunks, derivatives, extremes, loops, stepwise, updates
+from einkern.autodiff.calls import Call, Checkpoint, CustomRule, Keeping, NotDifferentiable, Output, keepable
 from einkern.autodiff.reads import Reads
 from einkern.autodiff.terms import Term, common_ranges, summed, total, zero_like
-from einkern.ir import affine, build, ranges, traverse
+from einkern.ir import affine, barriers, build, provenance, ranges, traverse
 from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Load, Node, Scan, Scanned, Scatter, Stage, Tensor
 from einkern.ir.ranges import Range
 
@@ -36,10 +36,14 @@ def gradients(
 
 
 class _Walk:
-    def __init__(self, results: Sequence[Node], sources: Sequence[Tensor], batch: tuple[Axis, ...]) -> None:
+    def __init__(
+        self, results: Sequence[Node], sources: Sequence[Tensor], batch: tuple[Axis, ...], gates: Sequence[Tensor] = ()
+    ) -> None:
         self._sources: set[Node] = set(sources)
         self._batch = batch
         self._reads = Reads(batch)
+        self._gates = gates  # that of the last checkpoint, if there was one
+        self._gapped: set[Node] = set()  # the tensors of whose cotangents a `where` may have cut some off
         self._terms: dict[Node, list[Term]] = defaultdict(list)  # a tensor's have one axis for each of its own
         self._parts: dict[Node, dict[int, Tensor | None]] = defaultdict(dict)  # of a scan or call, by position
         self._scatters: dict[Node, list[Scatter]] = defaultdict(list)  # parts of a tensor's, not yet among its terms
@@ -52,20 +56,24 @@ class _Walk:
             if node in self._sources or any(child in self._active for child in self._inputs(node)):
                 self._active[node] = None
 
-    def give(self, tensor: Tensor, cotangent: Tensor | None, spans: Sequence[Range] = ()) -> None:
+    def give(
+        self, tensor: Tensor, cotangent: Tensor | None, spans: Sequence[Range] = (), has_gaps: bool = False
+    ) -> None:
         if cotangent is not None and tensor in self._active:
             axes = _own_axes(tensor) if ranges.is_ragged(tensor) else build.fresh_axes(tensor.shape)
-            term = summed(axes, Load(cotangent, (*self._batch, *axes), False), False, spans)
+            term = summed(axes, Load(cotangent, (*self._batch, *axes), False), has_gaps, spans)
             self._add(tensor, replace(term, clean=not self._behind))
 
     def cotangent(self, tensor: Tensor) -> Tensor | None:
         if tensor not in self._terms:
             return None
         term = self._total(tensor)
+        if term.live is not build.TRUE:
+            self._gapped.add(tensor)
         return self._as_tensor(term.domain, term.settled)
 
     def run(self) -> None:
-        for node in reversed(self._active):
+        for node in provenance.differentiating(reversed(self._active)):
             if node in self._sources or not (node in self._terms or node in self._parts):
                 continue
             self._behind = self._extents[node]
@@ -83,21 +91,14 @@ class _Walk:
                     self._reach(owner, self._behind)
                     self._ranges.setdefault(owner, common_ranges(self._terms[node]))
                 case Scan():
-                    for tensor, cotangent in loops.pull_back(node, self._parts[node], self._batch, gradients):
-                        self.give(tensor, cotangent)
+                    self._scan(node)
+                case Call(Checkpoint() as rule):
+                    self._checkpoint(node, rule.keeping)
                 case Call():
                     self._call(node)
 
     def _inputs(self, node: Node) -> Sequence[Node]:
-        """The nodes that a gradient can reach from `node`."""
-        if node in self._sources or (isinstance(node, Expr | Tensor) and not node.dtype.is_float):
-            return ()
-        match node:
-            case Call(None):
-                return ()
-            case Apply(op) if op in derivatives.STEPS:
-                return ()
-        return node.children
+        return () if node in self._sources else float_inputs(node)
 
     def _send(self, node: Expr, term: Term | None) -> None:
         if term and node in self._active and all(axis.extent != 0 for axis in term.domain):
@@ -142,31 +143,40 @@ class _Walk:
         outer = self._total(stage).ranges if ranges.is_ragged(stage) else ()
         every = tuple(sorted((*outer, *spans), key=lambda span: span.axis.serial))
         term = Term((*stage.axes, *stage.over), self._read(stage, stage.axes), ranges=every)
+        self._send(body, through_combiner(stage, term))
 
-        def combined(combiner: Combiner, value: Expr) -> Expr:
-            return Load(Stage(stage.axes, stage.over, combiner, ranges.within(spans, value)), stage.axes, False)
-
-        if stage.combiner == "mul":
-            term = term.times(updates.product_of_others(body, combined) if every else loops.product_of_others(stage))
-        elif stage.combiner != "add":
-            first = Load(extremes.first_extreme(stage), stage.axes, False)
-            term = term.only(build.apply("eq", first, extremes.narrow_position(stage.over)))
-        self._send(body, term)
+    def _scan(self, scan: Scan) -> None:
+        pull_back = stepwise.pull_back if stepwise.suits(scan) else chunks.pull_back
+        for tensor, cotangent in pull_back(scan, self._parts[scan], self._batch, gradients, self._active):
+            self.give(tensor, cotangent)
 
     def _call(self, call: Call) -> None:
-        assert call.rule
-        below = traverse.postorder(
-            call.children, lambda node: self._inputs(node) if node in self._active and node not in call.inputs else ()
-        )
-        if any(node in self._sources and node not in call.inputs for node in below):
-            raise NotDifferentiable(
-                "an op with a gradient rule of its own closes over a value that is being differentiated, "
-                "for which the rule gives nothing; pass the value as an argument"
-            )
-        cotangents = [self._parts[call].get(position) for position in range(len(call.outputs))]
+        cotangents: Sequence[Tensor | None] = [self._parts[call].get(place) for place in range(len(call.outputs))]
         spans = self._ranges[call]
-        for tensor, cotangent in zip(call.inputs, call.rule(call, cotangents, self._batch, spans), strict=True):
-            self.give(tensor, cotangent, spans)
+        if isinstance(call.rule, CustomRule):
+            require_no_closure(call, self._sources, self._active)
+            cotangents = call.rule.pull(call, cotangents, self._batch, spans)
+        else:
+            cotangents = [cotangents[0]] * len(call.inputs)
+        for tensor, cotangent in zip(call.inputs, cotangents, strict=True):
+            self.give(tensor, cotangent, spans, has_gaps=bool(call.keeping) and Output(call, 0) in self._gapped)
+
+    def _checkpoint(self, call: Call, keeping: Keeping) -> None:
+        """Walks through a copy of the call, which waits for its cotangents and for the copy before it."""
+        keeping.is_needed = True
+        given = {place: part for place, part in self._parts[call].items() if part is not None}
+        self._gates = [barriers.gate([*given.values(), *self._gates])]
+        results, late = checkpoints.recomputed(call, [call.outputs[p] for p in given], self._gates[0], self._sources)
+        wanted = [tensor for tensor in late if tensor in self._active]
+        walk = _Walk(results, [late[tensor] for tensor in wanted], self._batch, self._gates)
+        for result, (place, part) in zip(results, given.items(), strict=True):
+            walk.give(result, part, has_gaps=Output(call, place) in self._gapped)
+        walk.run()
+        for tensor in wanted:
+            found = walk.cotangent(late[tensor])
+            if isinstance(found, Stage) and not found.over:  # inlined in its reader, it would keep the copy alive
+                found = keepable(found, keeping)
+            self.give(tensor, found, has_gaps=late[tensor] in walk._gapped)
 
     def _total(self, tensor: Tensor) -> Term:
         """All of a tensor's cotangent. Each scatter adds into the sum of what came before it, so they share memory."""
@@ -205,6 +215,46 @@ class _Walk:
         if isinstance(value, Load) and (value.subscripts, value.tensor.shape) == (stage.axes, stage.shape):
             return value.tensor
         return stage
+
+
+def float_inputs(node: Node) -> Sequence[Node]:
+    """The nodes that a gradient can reach from `node`."""
+    if isinstance(node, Expr | Tensor) and not node.dtype.is_float:
+        return ()
+    match node:
+        case Call(None):
+            return ()
+        case Apply(op) if op in derivatives.STEPS:
+            return ()
+    return node.children
+
+
+def through_combiner(stage: Stage, term: Term) -> Term:
+    """`term`, times the derivative of a reduction by each of its terms."""
+    spans, body = ranges.unwrap(stage.body)
+
+    def combined(combiner: Combiner, value: Expr) -> Expr:
+        return Load(Stage(stage.axes, stage.over, combiner, ranges.within(spans, value)), stage.axes, False)
+
+    if stage.combiner == "add":
+        return term
+    if stage.combiner == "mul":
+        is_ranged = spans or ranges.is_ragged(stage)
+        return term.times(updates.product_of_others(body, combined) if is_ranged else loops.product_of_others(stage))
+    first = Load(extremes.first_extreme(stage), stage.axes, False)
+    return term.only(build.apply("eq", first, extremes.narrow_position(stage.over)))
+
+
+def require_no_closure(call: Call, sources: Container[Node], active: Container[Node]) -> None:
+    below = traverse.postorder(
+        call.children,
+        lambda node: float_inputs(node) if node in active and node not in sources and node not in call.inputs else (),
+    )
+    if any(node in sources and node not in call.inputs for node in below):
+        raise NotDifferentiable(
+            "an op with a gradient rule of its own closes over a value that is being differentiated, "
+            "for which the rule gives nothing; pass the value as an argument"
+        )
 
 
 def _own_axes(tensor: Tensor) -> tuple[Axis, ...]:

@@ -1,5 +1,6 @@
 """Places tensors in one block of memory. Those that are never alive together share a place."""
 
+from bisect import insort
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
@@ -42,18 +43,17 @@ def lay_out(lifetimes: Lifetimes, elements: Callable[[Tensor], Extent], alignmen
 
 
 def _first_fit(lifetimes: Lifetimes, sizes: dict[Tensor, int]) -> dict[Tensor, int]:
-    """`sizes` are in order of first use."""
+    """The largest go first, so that no small one is left in the middle of the room that a large one needs."""
     places: dict[Tensor, int] = {}
-    live: list[Tensor] = []
-    for tensor in sizes:
-        live = sorted((other for other in live if lifetimes[other][1] >= lifetimes[tensor][0]), key=places.__getitem__)
-        place = 0
-        for other in live:
-            if place + sizes[tensor] <= places[other]:
+    taken: list[tuple[int, int, int, int]] = []  # from where to where, and from when to when
+    for tensor in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        (born, dies), place = lifetimes[tensor], 0
+        for start, end in [(start, end) for start, end, first, last in taken if first <= dies and born <= last]:
+            if place + sizes[tensor] <= start:
                 break
-            place = places[other] + sizes[other]
+            place = max(place, end)
         places[tensor] = place
-        live.append(tensor)
+        insort(taken, (place, place + sizes[tensor], born, dies))
     return places
 
 

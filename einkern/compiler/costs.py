@@ -26,12 +26,14 @@ STREAM_START = 256  # bytes that could have been read in the time that it takes 
 THREADS, IMBALANCE = 4, 0.5
 SHORT_CALLS, SHORTER = 0.15, 32  # the weight of a call whose dynamic extents are so many times below the typical ones
 FUSION_BIAS = 1.01  # a tie goes to fusing, which needs less memory
+SCAN_BIAS = 1.75  # against threads that meet at each step of a scan, and so pass data from cache to cache
 
 # Instructions, against which a value is stored or computed again.
 STORING = 14  # to write a value and read it back
 EXTRA_STREAM = 5  # to read one more full-size tensor
 GATHERING, INDEX_DIVISION = 10, 8
 LONGEST_EPILOGUE = 16  # a tile repeats its epilogue for each accumulator
+LARGE_TEMPORARY = 1 << 20  # elements that are worth freeing early
 
 # When a copy pays.
 PANEL_REUSE, ROW_REUSE = 24, 96  # reads of each element, for a vector operand and for a broadcast one
@@ -49,8 +51,15 @@ WIDE_ROW = 32  # elements, beside which sorting their subscript costs little
 SPARSE = 4  # places for each term, beyond which only the places that are hit may be visited
 MOST_BINS, BIN_ELEMENTS = 64, 1 << 20  # private copies of a result, and their elements in all
 
-# When ranges are swept, a block of rows at a time.
-SWEPT_ROWS, FEWEST_SWEPT_ROWS = 48, 16
+# When a reduction is swept, a block of rows at a time.
+SWEPT_ELEMENTS = 1 << 20  # below which it may as well be stored
+SWEPT_GROWTH, MASKED_GROWTH = 1.5, 0.5  # its size over that of all that goes in and comes out; and if a mask saves work
+SPLIT_GROWTH = 4  # times that growth, from which it is worth cutting up a program so that it can be swept
+FUSED_COLUMNS = 1024  # in a row that ordinary fusion serves better, if nothing is summed over the rows
+FUSED_LAYERS = 8  # of that kind and of unknown length, from which sweeping them would double the time to compile
+FEWEST_SWEPT_ROWS, SWEPT_ROWS, MOST_SWEPT_ROWS = 16, 64, 256
+SWEPT_COLUMNS = 128  # that a contraction takes at a time
+SWEPT_BLOCK = 1 << 18  # elements that a block may have, however small its operands are
 GROUPED_ROWS = 4  # that choose one operand, on average, for it to be worth finding them
 SWEPT_WASTE = 16  # points in the hulls for each point in a range, beyond which the rows are better taken singly
 SWEPT_POINTS = 1 << 16  # in a step, which has to launch several kernels

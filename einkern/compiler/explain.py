@@ -1,9 +1,11 @@
 """Says in words what a nest computes."""
 
+from collections.abc import Callable, Iterable
+
 from einkern.compiler.measures import total_instructions, volume
 from einkern.compiler.nests import Nest
 from einkern.ir import traverse
-from einkern.ir.nodes import Apply, Expr, Tensor
+from einkern.ir.nodes import Apply, Axis, Expr, Tensor
 
 _COMBINERS = {"add": "sum", "mul": "product", "maximum": "maximum", "minimum": "minimum"}
 
@@ -24,16 +26,16 @@ def outline(nest: Nest) -> str:
     return f"{list(nest.tensor.shape)} = {what}"
 
 
-def flops(nest: Nest) -> int:
+def flops(nest: Nest, points: Callable[[Iterable[Axis]], int] = volume) -> int:
     """Floating-point operators applied, counting one for any function, and none in packing."""
 
     def count(root: Expr) -> int:
         nodes = [node for node in traverse.subexpressions(root) if isinstance(node, Apply) and node.dtype.is_float]
-        return sum(volume(node.axes) for node in nodes if node.op not in ("keep", "cast", "where"))
+        return sum(points(node.axes) for node in nodes if node.op not in ("keep", "cast", "where"))
 
     total = 0 if nest.role == "pack" else count(nest.value)
     if nest.reduction and nest.reduction.body.dtype.is_float:
-        total += count(nest.reduction.body) + volume(nest.axes + nest.over)
+        total += count(nest.reduction.body) + points(nest.axes + nest.over)
     return total
 
 

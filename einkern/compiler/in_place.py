@@ -7,10 +7,11 @@ first. A carry that only scatters change is updated where it lies. Such a write 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from einkern.compiler.measures import origin_of
+from einkern.compiler import costs
+from einkern.compiler.measures import elements, origin_of
 from einkern.compiler.scopes import Scopes
-from einkern.ir import traverse
-from einkern.ir.nodes import Node, Scan, Scanned, Scatter, State, Tensor, While
+from einkern.ir import barriers, traverse
+from einkern.ir.nodes import Array, Node, Scan, Scanned, Scatter, Stage, State, Tensor, While
 
 
 class InPlace:
@@ -39,7 +40,9 @@ class InPlace:
                 if final not in results or isinstance(scan, While) or state in self.replaces.values():
                     self.replaces[final] = state
         start: Sequence[Node] = results
-        self.order = traverse.postorder(start, self._before)
+        self.order = barriers.in_phases(
+            self._totals_first(traverse.postorder(start, self._before), reads), self._before
+        )
 
     def homes(self) -> dict[Tensor, Tensor]:
         """For each tensor that shares memory, the one that stands for them all: a state, if there is one."""
@@ -52,6 +55,21 @@ class InPlace:
             for tensor in family
         }
 
+    def _totals_first(self, order: list[Node], reads: Mapping[Node, set[Tensor]]) -> list[Node]:
+        """A small total of a large temporary, such as a weight's gradient, runs as soon as it can, and so frees it."""
+
+        def is_total(node: Node) -> bool:
+            if not (isinstance(node, Stage) and node.over):
+                return False
+            largest = max((elements(tensor) for tensor in reads[node] if not isinstance(tensor, Array)), default=0)
+            return largest >= max(costs.LARGE_TEMPORARY, 2 * elements(node))
+
+        turn: dict[Node, int] = {}
+        for position, node in enumerate(order):
+            is_early = node not in reads or is_total(node)
+            turn[node] = max([turn[other] for other in self._before(node)], default=-1) if is_early else position
+        return sorted(order, key=turn.__getitem__)
+
     def _first(self, tensor: Tensor) -> Tensor:
         while tensor in self.replaces:
             tensor = self.replaces[tensor]
@@ -60,6 +78,11 @@ class InPlace:
     def _update_carry(self, state: State, last: Tensor | None) -> None:
         if last and self.origins.get(first := self._first(last)) is state:
             self._try(first, state)
+        elif last and isinstance(first, State) and first is not last and self._is_unread(state):
+            self._try(first, state)  # an inner loop makes the next value from nothing
+
+    def _is_unread(self, state: State) -> bool:
+        return not self.readers[state] and state not in self.origins.values()
 
     def _try(self, tensor: Tensor, origin: Tensor) -> None:
         runner = self._runners.get(tensor, tensor)

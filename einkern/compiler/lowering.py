@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from einkern import progress
+from einkern.compiler.accounts import account_of
 from einkern.compiler.arena import Lifetimes, Memory, lay_out, use
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import at_most, known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
-from einkern.ir import affine, build
+from einkern.ir import affine, build, provenance
 from einkern.ir.canonical import Canonical
 from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
-from einkern.ir.nodes import Array, Extent, Program, Slice, Sweep, Tensor, While
+from einkern.ir.nodes import Array, Expr, Extent, Program, Scan, Slice, Sweep, Symbol, Tensor, While
 
 G = TypeVar("G")  # a target's group: what one kernel computes
 
@@ -29,6 +30,7 @@ class Lowering(ABC, Generic[G]):
         self.groups: list[G] = leaves_of(prepare + steps)
         self.private: set[Tensor] = set()  # those that never leave a task's scratch memory or registers
         self.buffers: dict[Tensor, Buffer] = {}
+        self._chained: set[Tensor] = set()  # those of which each chain of a sweep has its own
         self._kernels: dict[Any, tuple[Kernel, list[Any]]] = {}
 
     @abstractmethod
@@ -56,12 +58,15 @@ class Lowering(ABC, Generic[G]):
         once, always = self._lifetimes(self.prepare), self._lifetimes(self.steps)
         place = partial(lay_out, elements=lambda tensor: at_most(self.elements(tensor)), alignment=self.alignment)
         frozen = place({tensor: (0, 0) for tensor in always if tensor in once})
+        chained = place({tensor: always.pop(tensor) for tensor in list(always) if tensor in self._chained})
         early, late = (place({t: x[t] for t in x if t not in frozen.places}) for x in (once, always))
-        self._name_buffers(len(program.inputs), frozen, Memory(early.places | late.places, 0))
+        workspace = Memory(early.places | late.places, build.larger(early.size, late.size))
+        self._name_buffers(len(program.inputs), {"frozen": frozen, "chain": chained, "workspace": workspace})
         count = progress.counter("lowering kernels", len(self.groups))
         prepare, steps = self._lower(self.prepare, count), self._lower(self.steps, count)
-        memory = build.larger(early.size, late.size), self.scratch_bytes, known(frozen.size)
-        return Plan(arrays, program.symbols, steps, prepare, *memory, self._hazards())
+        account = account_of(self, ledger.origins) if (ledger := provenance.current()) else None
+        memory = workspace.size, affine.extent(affine.add(self.scratch_bytes, chained.size)), known(frozen.size)
+        return Plan(arrays, program.symbols, steps, prepare, *memory, self._hazards(), chained.size, account)
 
     def _lifetimes(self, items: list[G | ScanLoop[G]]) -> Lifetimes:
         lifetimes: Lifetimes = {}
@@ -75,8 +80,12 @@ class Lowering(ABC, Generic[G]):
                     # What was made before a loop and is used in it, or is filled step by step, lasts for all of it.
                     groups = leaves_of(item.body)
                     lasting = [tensor for tensor in temporaries(groups) if tensor in lifetimes]
-                    lasting += [nest.tensor for group in groups for nest in self.nests(group) if nest.role == "record"]
+                    records = [nest.tensor for group in groups for nest in self.nests(group) if nest.role == "record"]
+                    lasting += [tensor for tensor in records if not self.storage.array(tensor)]
+                    lasting += item.scan.states[:1] if isinstance(item.scan, Sweep) else ()
                     use(lifetimes, lasting, time)
+                    if _chain(item):
+                        self._chained.update(tensor for tensor in temporaries(groups) if tensor not in lifetimes)
                     time = visit(item.body, time)
                     use(lifetimes, lasting, time)
                 else:
@@ -87,7 +96,7 @@ class Lowering(ABC, Generic[G]):
         visit(items, 0)
         return lifetimes
 
-    def _name_buffers(self, inputs: int, frozen: Memory, workspace: Memory) -> None:
+    def _name_buffers(self, inputs: int, memories: dict[Any, Memory]) -> None:
         made = 0
         for tensor in tensors_of(nest for group in self.groups for nest in self.nests(group)):
             if array := self.storage.array(tensor):
@@ -96,8 +105,8 @@ class Lowering(ABC, Generic[G]):
                 self.buffers[tensor] = Buffer(name, tensor.dtype, "argument", array.slot, start)
             else:
                 name, made = f"t{made}", made + 1
-                space: Any = "frozen" if tensor in frozen.places else "workspace"
-                memory = frozen if tensor in frozen.places else workspace
+                space: Any = next((space for space, memory in memories.items() if tensor in memory.places), "workspace")
+                memory = memories[space]
                 place = memory.locate(tensor) if tensor in memory.places else (-1, 0)  # or it never leaves a task
                 self.buffers[tensor] = Buffer(name, tensor.dtype, space, *place)
 
@@ -107,18 +116,22 @@ class Lowering(ABC, Generic[G]):
             if isinstance(item, ScanLoop):
                 scan = item.scan
                 running = self.buffers[scan.states[-1]] if isinstance(scan, While) else None
-                sizes = (
-                    tuple(zip(scan.sizes, map(self.buffers.__getitem__, scan.states), strict=False))
-                    if isinstance(scan, Sweep)
-                    else ()
-                )
+                body = self._lower(item.body, count)
                 steps.append(
-                    Repeat(scan.step, affine.index(scan.length), self._lower(item.body, count), running, sizes)
+                    Repeat(scan.step, affine.index(scan.length), body, running, self._sizes(scan), _chain(item))
                 )
             else:
                 steps.append(self._kernel(item)._replace(copies=self._copied_slots(item)))
                 count()
         return tuple(steps)
+
+    def _sizes(self, scan: Scan) -> tuple[tuple[Symbol, Buffer], ...]:
+        def cell(position: int) -> Buffer:
+            table = self.buffers[scan.states[0]]
+            offset = self.storage.offset(scan.states[0], (scan.step, affine.index(position)))
+            return table._replace(start=affine.add(table.start, offset))
+
+        return tuple((size, cell(n)) for n, size in enumerate(scan.sizes)) if isinstance(scan, Sweep) else ()
 
     def _copied_slots(self, group: G) -> tuple[int, int] | None:
         """As `Kernel.copies`. The hazards see to it that the two are the very same view if they meet at all."""
@@ -144,16 +157,30 @@ class Lowering(ABC, Generic[G]):
         return first._replace(notes=f"as before, with {', '.join(changes) or 'the same tensors'}", arguments=arguments)
 
     def _hazards(self) -> dict[tuple[int, int], bool]:
-        """As `Plan.hazards`. Results are written outside loops, so the order of the kernels is the order in time."""
+        """As `Plan.hazards`. Only a record is first written within a loop, whose next step reads its inputs again."""
         hazards: dict[tuple[int, int], bool] = {}
         read_later: set[int] = set()
-        for group in reversed(leaves_of(self.steps)):
+
+        def inputs(groups: Iterable[G]) -> set[int]:
+            return {t.slot for group in groups for t in self.in_memory(group) if isinstance(t, Array) and not t.frozen}
+
+        for item, group in reversed([(step, leaf) for step in self.steps for leaf in leaves_of([step])]):
             for writer, nest in enumerate(self.nests(group)):
                 if output := self.storage.outputs.get(nest.tensor):
+                    read_later |= inputs(leaves_of([item])) if nest.role == "record" else set()
                     hazards.update({(output.slot, slot): False for slot in read_later})
                     for source, may_be_same in self.overlaps(group, writer, output):
                         pair = output.slot, source.slot
                         if not source.frozen:
                             hazards[pair] = may_be_same and not isinstance(source, Slice) and hazards.get(pair, True)
-            read_later.update(t.slot for t in self.in_memory(group) if isinstance(t, Array) and not t.frozen)
+            read_later |= inputs([group])
         return hazards
+
+
+def _chain(loop: ScanLoop[Any]) -> Expr | None:
+    """As `Repeat.chain`. A step that copies a whole state, rather than updating it, cannot run beside another."""
+    scan = loop.scan
+    if not isinstance(scan, Sweep) or scan.chain == scan.length:
+        return None
+    roots = [item.root for item in loop.body if not isinstance(item, ScanLoop)]
+    return None if any(nest.role == "next state" for nest in roots) else affine.index(scan.chain)

@@ -23,6 +23,7 @@ class Operand:
     value: Expr
     basis: tuple[Form, ...]
     spelling: dict[Form, list[tuple[Form, int]]]
+    steps: int = 1  # of a loop round its reader, which one copy would serve
 
     @property
     def footprint(self) -> int:

@@ -7,20 +7,22 @@ from einkern import progress, switches
 from einkern.compiler.cpu.lowering import CpuLowering
 from einkern.compiler.passes import Pass, reductions
 from einkern.compiler.passes.axes import normalise_axes
+from einkern.compiler.passes.concatenations import select_disjoint_terms
 from einkern.compiler.passes.cse import merge_common_subexpressions, merge_sorts
+from einkern.compiler.passes.dense_sweeps import sweep_large_reductions
 from einkern.compiler.passes.disjoint_ranges import check_whole_axes
 from einkern.compiler.passes.grouping import group_rows
 from einkern.compiler.passes.horizontal_fusion import merge_sibling_reductions
 from einkern.compiler.passes.inlining import inline_stages
 from einkern.compiler.passes.materialise import materialise_shared_values
+from einkern.compiler.passes.range_sweeps import sweep_ranges
 from einkern.compiler.passes.recurrences import find_recurrences
-from einkern.compiler.passes.scans import separate_scans
+from einkern.compiler.passes.scans import sample_records, separate_scans
 from einkern.compiler.passes.scatters import arrange_scatters
 from einkern.compiler.passes.slices import slice_arrays
 from einkern.compiler.passes.sorts import prepare_sorts
 from einkern.compiler.passes.split_reductions import split_long_reductions
-from einkern.compiler.passes.sweeps import sweep_ranges
-from einkern.compiler.passes.updates import gather_sparse_scatters, read_before_writing, update_halves
+from einkern.compiler.passes.updates import gather_sparse_scatters, merge_scatters, read_before_writing, update_halves
 from einkern.compiler.schedule import Schedule
 from einkern.ir.canonical import fingerprint
 from einkern.ir.gpu import GpuTarget
@@ -45,14 +47,18 @@ FUSING_PASSES: list[Pass] = [
 CPU_PASSES: list[Pass] = [
     sweep_ranges,
     *FUSING_PASSES,
+    sweep_large_reductions,
     find_recurrences,
+    sample_records,
     check_whole_axes,
+    merge_scatters,
     arrange_scatters,
     group_rows,
     merge_sorts,
     prepare_sorts,
     reductions.unroll_short_reductions,
     inline_stages,
+    select_disjoint_terms,
     read_before_writing,
     normalise_axes,
     merge_sibling_reductions,

@@ -32,10 +32,8 @@ class Tiling(NamedTuple):
     def of(nest: Nest, original: Nest, packed: Iterable[int] = ()) -> "Tiling":
         """The one that makes `nest` of `original`."""
         axes, tile = original.axes + original.over, nest.tile
-        names, extents = (
-            tuple(axis.name for axis in axes),
-            tuple("range" if axis.is_ragged else str(axis.extent) for axis in axes),
-        )
+        names = tuple(axis.name for axis in axes)
+        extents = tuple("range" if axis.is_ragged else str(axis.extent) for axis in axes)
         loops = tuple(map(axes.index, nest.axes + nest.over))
         sizes = tuple((axes.index(axis), size) for axis, size in tile.sizes.items())
         vector = axes.index(tile.vector) if tile.vector else None

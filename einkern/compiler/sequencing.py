@@ -2,6 +2,7 @@
 and what depends only on frozen arrays is set aside to run once. A target's schedule extends this."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -19,7 +20,7 @@ from einkern.compiler.measures import (
 )
 from einkern.compiler.nests import Nest, Reduction, ScanLoop, WholeRow, tensors_of, with_stops
 from einkern.compiler.scopes import Scopes
-from einkern.ir import build, traverse
+from einkern.ir import affine, barriers, build, traverse
 from einkern.ir.nodes import (
     Array,
     Axis,
@@ -28,6 +29,7 @@ from einkern.ir.nodes import (
     Node,
     Program,
     Recurrence,
+    Sampled,
     Scan,
     Scanned,
     Scatter,
@@ -43,6 +45,8 @@ class Sequencer:
         self.storage = Storage(dict(zip(program.results, program.outputs, strict=True)))
         self.results, self.order = program.results, traverse.nodes(*program.results)
         self.nests: dict[Tensor, Nest] = {}
+        self.totals: dict[Node, Reduction] = {}  # that a scatter writes from the accumulators
+        self.records = {(node.scan, node.position): node for node in self.order if isinstance(node, Scanned)}
         self.readers = readers(program.results)
         self.scopes = Scopes(self.order)
         self.prepare: list[Nest | ScanLoop[Nest]] = []
@@ -53,7 +57,11 @@ class Sequencer:
         stages = [node for node in self.order if isinstance(node, Stage) and elements(node)]
         for stage in stages:
             is_held = isinstance(self.readers[stage][0], Scan)
-            if stage not in self.storage.outputs and not is_held and self.is_constant(stage):
+            if (
+                stage not in self.storage.outputs
+                and not (is_held or barriers.is_gate(stage))
+                and self.is_constant(stage)
+            ):
                 self.storage.frozen.add(stage)
         # The stages that a scan holds are copies to and from its loop, but a first state may be computed in place.
         firsts = {first for node in self.order if isinstance(node, Scan) for first in node.initial}
@@ -61,6 +69,10 @@ class Sequencer:
         for nest in list(self.nests.values()):
             if nest.reduction and nest.reduction.total.tensor is not nest.tensor:
                 del self.nests[nest.reduction.total.tensor]
+        for scatter in self.order:
+            if isinstance(scatter, Scatter) and (total := self.finished_by(scatter)):
+                self.totals[scatter] = _reduction_at(total)[0]
+                del self.nests[total.tensor]
         running = [node for node in self.order if node not in firsts]
         self.updates = InPlace(
             self.results, {n: read for n in running if (read := self._reads(n)) is not None}, self.scopes
@@ -97,6 +109,10 @@ class Sequencer:
         """Whether `stage` should be computed from the accumulators of `inner`, given that it can."""
         return True
 
+    def finished_by(self, scatter: Scatter) -> Load | None:
+        """The reduction from whose accumulators `scatter` is to be written, if the target can do that."""
+        return None
+
     def is_constant(self, stage: Stage) -> bool:
         return is_static(*stage.axes, *stage.over) and stage.body in self.constants(stage.body)
 
@@ -116,25 +132,24 @@ class Sequencer:
             return Nest(
                 stage, stage.axes, stage.axes, total, Reduction(stage.over, stage.combiner, term, total), stops=stops
             )
-        options = [load for load in traverse.loads(stage.body) if self._can_finish(stage, load)]
+        if barriers.is_gate(stage):  # nothing is fused across it
+            return Nest(stage, (), (), stage.body, movable=False)
+        options = [load for load in traverse.loads(stage.body) if self.can_finish(stage, stage.axes, load)]
+        options = [x for x in options if isinstance(x.tensor, Stage) and self.is_worth_finishing(stage, x.tensor)]
         if not options:
             return Nest(stage, stage.axes, stage.axes, stage.body)
         total = max(options, key=lambda load: volume(load.tensor.over) if isinstance(load.tensor, Stage) else 0)
-        inner = total.tensor
-        assert isinstance(inner, Stage) and inner.combiner
-        term, stops = with_stops(traverse.substitute(inner.body, dict(zip(inner.axes, total.subscripts, strict=True))))
-        return Nest(
-            stage, stage.axes, stage.axes, stage.body, Reduction(inner.over, inner.combiner, term, total), stops=stops
-        )
+        reduction, stops = _reduction_at(total)
+        return Nest(stage, stage.axes, stage.axes, stage.body, reduction, stops=stops)
 
-    def _can_finish(self, stage: Stage, load: Load) -> bool:
-        """Whether `stage` can be computed from the accumulators of the reduction that `load` reads."""
+    def can_finish(self, reader: Tensor, axes: Sequence[Axis], load: Load) -> bool:
+        """Whether `reader`, over `axes`, can be computed from the accumulators of the reduction that `load` reads."""
         inner = load.tensor
-        if not isinstance(inner, Stage) or not inner.over or self.readers[inner] != [stage]:
+        if not isinstance(inner, Stage) or not inner.over or self.readers[inner] != [reader]:
             return False
-        if not reads_each_once(load, stage.axes) or self.scopes.of(inner) is not self.scopes.of(stage):
+        if not reads_each_once(load, axes) or self.scopes.of(inner) is not self.scopes.of(reader):
             return False
-        return self.storage.is_frozen(inner) == self.storage.is_frozen(stage) and self.is_worth_finishing(stage, inner)
+        return self.storage.is_frozen(inner) == self.storage.is_frozen(reader)
 
     def _reads(self, node: Node) -> set[Tensor] | None:
         """As `InPlace` takes them; None for a node that does not run by itself."""
@@ -142,7 +157,8 @@ class Sequencer:
             case Stage():
                 return {load.tensor for load in self.nests[node].loads} if node in self.nests else None
             case Scatter() | Sort() | Recurrence():
-                return {load.tensor for load in traverse.loads(*expressions_of(node)[bool(origin_of(node)) :])}
+                terms = [self.totals[node].body] if node in self.totals else []
+                return {load.tensor for load in traverse.loads(*expressions_of(node)[bool(origin_of(node)) :], *terms)}
             case Scan():
                 loads = traverse.loads(
                     *(root for held in (*node.updated, *node.emitted) for root in expressions_of(held))
@@ -153,8 +169,8 @@ class Sequencer:
 
     def _start(self, nest: Nest, scope: Scan | None) -> None:
         """Adds the nest that gives a scatter or a state its first value, unless that is in place already."""
-        if nest.tensor not in self.updates.replaces:
-            origin = self.updates.origins.get(nest.tensor)
+        origin = self.updates.origins.get(nest.tensor)
+        if not origin or self.updates.replaces.get(nest.tensor) is not origin:
             is_argument = type(origin) is Array and nest.tensor in self.storage.outputs
             self.add(replace(nest, movable=False, role="unless in place" if is_argument else nest.role), scope)
 
@@ -164,7 +180,8 @@ class Sequencer:
         if volume(scatter.over):
             colliding = frozenset(scatter.over).difference(distinct_axes(scatter))
             term, stops = with_stops(scatter.body)
-            nest = Nest(scatter, scatter.subscripts, scatter.over, term, None, colliding, movable=False, stops=stops)
+            total = self.totals.get(scatter)
+            nest = Nest(scatter, scatter.subscripts, scatter.over, term, total, colliding, movable=False, stops=stops)
             is_read = origin is not None and bool(self.updates.readers[origin])
             self.add(replace(nest, sealed=is_read, role="scatter", update=scatter.combiner), scope)
 
@@ -186,12 +203,23 @@ class Sequencer:
             if initial in self.nests:
                 self._start(replace(self.nests[initial], tensor=state, role="first state"), outside)
         for position, emitted in enumerate(scan.emitted, len(scan.states)):
-            if Scanned(scan, position) in self.readers:
-                copy(emitted, Scanned(scan, position), scan, "record", scan.step)
+            if record := self.records.get((scan, position)):
+                # Of the steps that share a row, the last stays.
+                row = affine.pieces(scan.step, record.period) if isinstance(record, Sampled) else scan.step
+                copy(emitted, record, scan, "record", affine.index(row))
         for state, updated in zip(scan.states, scan.updated, strict=True):
-            if self.homes.get(origin_of(updated) or updated) is not self.homes.get(state, state):
+            source = origin_of(updated) or updated
+            if self.homes.get(source, source) is not self.homes.get(state, state):
                 copy(updated, state, scan, "next state")
         self.bodies[outside].append(ScanLoop(scan, self.bodies[scan]))
         for position, state in enumerate(scan.states):
             if (final := Scanned(scan, position)) in self.readers and final not in self.updates.replaces:
                 copy(state, final, outside, "last state")
+
+
+def _reduction_at(total: Load) -> tuple[Reduction, dict[Axis, Expr]]:
+    """The one that `total` reads, in the axes of its reader; and the length of each of its ranges."""
+    inner = total.tensor
+    assert isinstance(inner, Stage) and inner.combiner
+    term, stops = with_stops(traverse.substitute(inner.body, dict(zip(inner.axes, total.subscripts, strict=True))))
+    return Reduction(inner.over, inner.combiner, term, total), stops

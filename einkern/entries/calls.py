@@ -126,7 +126,9 @@ def _why_nameless(op: Op) -> str:
     if op.__module__ in names.SCRIPTS:
         return "it is defined in __main__, which no other process can import; move it to a module and import it"
     if op.__module__ == transforms.__name__:
-        return "ek.vjp makes its own ops; call it inside an op of yours"
+        return (
+            f"ek.{'jvp' if op.__name__.startswith('jvp(') else 'vjp'} makes its own ops; call it inside an op of yours"
+        )
     kind = "a lambda" if op.__name__ == "<lambda>" else "made inside a function"
     kind = "made by a transformation" if isinstance(op, transforms._Derived) else kind
     return f"it is {kind}, and no module holds it by name; assign it to a name at the top of a module"

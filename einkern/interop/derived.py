@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from einkern.jit.flat_op import FlatOp
-from einkern.language import Value, gradients, zeros_like
-from einkern.language.tree import flatten, map_leaves, unflatten
+from einkern.language import gradients, tangents
+from einkern.language.tree import flatten, unflatten
 
 Mask = tuple[bool, ...]
 
@@ -29,11 +29,12 @@ def pushforward(flat: FlatOp, given: Mask) -> FlatOp:
     """From the leaves, then the `given` tangents, to a tangent or None for each result."""
 
     def forward(values: Sequence[Any]) -> Any:
-        out, pull = linearised(flat, values[: len(given)], given)
-        results: list[Value] = flatten(out)[0]
-        # A pullback is linear, so at any cotangent its own pullback is the derivative.
-        _, push = gradients.vjp(pull, [map_leaves(zeros_like, results)])
-        return push(tuple(values[len(given) :]))[0]
+        leaves, primals = values[: len(given)], chosen(values[: len(given)], given)
+        # PyTorch lets a tangent have another dtype than its primal.
+        pushed = [
+            gradients.cotangent_for(*pair, "a tangent") for pair in zip(primals, values[len(given) :], strict=True)
+        ]
+        return tangents.jvp(lambda *own: flatten(flat.inline(spread(own, given, leaves)))[0], primals, pushed)[1]
 
     return flat.transformed("jvp", forward)
 

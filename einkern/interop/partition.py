@@ -1,15 +1,17 @@
 """The forward/backward partition: an op and its gradient as two programs.
 
 Both are cut from one trace. The forward half stores the reductions and scans that the gradient reads, unless they are
-larger than all of the op's arguments and results together. All else is computed again, where it fuses.
+larger than all of the op's arguments and results together. All else is computed again, where it fuses. Of a
+checkpoint it stores the tensors at the edge, whatever their size.
 """
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from einkern.interop.derived import Mask, linearised
+from einkern.interop.losses import in_two_steps
 from einkern.ir import build, formulas, ranges, scans, traverse
+from einkern.ir.barriers import Kept
 from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Sort, Stage, Tensor
 from einkern.jit.fallback import signature_of, twins, types_of
 from einkern.jit.flat_op import FlatOp
@@ -71,8 +73,7 @@ def _cut(flat: FlatOp, layouts: Layouts, wanted: Mask) -> Partition:
     count = len(joint.results)
     forward.results = (*forward.results[:count], *map(_filling_vectors, forward.results[count:]))
 
-    reads = set(traverse.nodes(*joint.gradients, *(check.tensor for check in joint.early + joint.late)))
-    places = [at for at, array in enumerate(joint.inputs) if array in reads]
+    places = [at for at, array in enumerate(joint.inputs) if array in joint.reads]
     sources: dict[Tensor, int] = {joint.inputs[at]: at for at in sorted(places, key=lambda at: not layouts[at].weak)}
     for tensor in joint.stored:
         sources[tensor] = len(layouts) + outputs.index(joint.stand_ins.get(tensor, tensor))
@@ -106,7 +107,12 @@ class _Joint:
         late = _dependents(order, set(self.cotangents))
         self.early = tuple(check for check in traced.checks if check.tensor not in late)
         self.late = tuple(check for check in traced.checks if check.tensor in late)
-        self.stored = self._worth_storing(_dependents(order, set(self.inputs)) - late)
+        self.reads = set(traverse.nodes(*self.gradients, *(check.tensor for check in traced.checks)))
+        known_early = _dependents(order, set(self.inputs)) - late
+        self._room = sum(map(_elements, (*self.inputs, *self.results)))
+        self.stored = self._worth_storing(known_early)
+        if self._repeats_much(known_early) and (found := in_two_steps(self.gradients, *self.cotangents)):
+            self.stored, self.gradients = list(dict.fromkeys(found[0])), found[1]
         self.stand_ins = {source: result for result in self.results if (source := _copied_by(result))}
 
     def variant(
@@ -145,20 +151,36 @@ class _Joint:
         self.cotangents[array] = layout
         return whole(array)
 
+    def _repeats_much(self, known_early: set[Node]) -> bool:
+        """Whether it is a loss whose backward half would compute a large contraction again."""
+        if self.late or [cotangent.shape for cotangent in self.cotangents] != [()]:
+            return False
+        again = [node for node in _down_to(self.gradients, set(self.stored)) if node in known_early]
+        return any(isinstance(node, Stage) and node.over and _elements(node) > 2 * self._room for node in again)
+
     def _worth_storing(self, known_early: set[Node]) -> list[Tensor]:
         """The last of the eligible tensors on each way to a gradient."""
         roots = [*self.gradients, *(check.tensor for check in self.late)]
-        room = sum(map(_elements, (*self.inputs, *self.results)))
         eligible: set[Node] = {
             node
             for node, in_loops in scans.loop_variables(*roots).items()
-            if node in known_early and not in_loops and _can_be_stored(node) and _elements(cast(Tensor, node)) <= room
+            if node in known_early and not in_loops
+            if isinstance(node, Kept)
+            or (_can_be_stored(node) and _elements(cast(Tensor, node)) <= self._room * _spares(node))
         }
         return [cast(Tensor, node) for node in _down_to(roots, eligible) if node in eligible]
 
 
+def _spares(node: Node) -> int:
+    """A record gets more room, since without it a whole loop runs again."""
+    return 2 if isinstance(node, Scanned) else 1
+
+
 def _can_be_stored(node: Node) -> bool:
     """A float extreme must have the very bits of one of its terms, and another program may round those otherwise."""
+    match node:
+        case Stage(over=(), body=Load(Scanned() as record, (step, *_))) if not record.is_final and step.axes:
+            return 2 * _elements(node) <= _elements(record)  # a few of its steps
     if isinstance(node, Stage | Scatter):
         is_extreme = node.dtype.is_float and node.combiner in ("maximum", "minimum")
         return bool(node.over) and not is_extreme and not ranges.is_ragged(node)
@@ -187,7 +209,7 @@ def _copied_by(result: Tensor) -> Tensor | None:
 
 
 def _elements(tensor: Tensor) -> int:
-    return math.prod(map(formulas.typical, tensor.shape))
+    return formulas.typical_count(tensor.shape)
 
 
 def _dependents(order: Sequence[Node], sources: set[Node]) -> set[Node]:

@@ -1,6 +1,9 @@
 """Index arithmetic in one canonical form: a sum of terms, where `//` and `%` are as few and small as can be."""
 
+from __future__ import annotations
+
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache, reduce
 
@@ -96,6 +99,18 @@ def mod(value: Expr, divisor: int) -> Expr:
 def quotient(value: Extent, divisor: int) -> Extent:
     """`value // divisor`, as an extent."""
     return value // divisor if isinstance(value, int) else extent(floordiv(value, divisor))
+
+
+def cancelled(value: Extent, divisor: Extent) -> Extent | None:
+    """`value / divisor`, if the divisor is one product of symbols that divides each term of the polynomial `value`."""
+    (parts, offset), (below, rest) = terms(value), terms(divisor)
+    if offset or rest or len(below) != 1:
+        return None
+    wanted, scale = Counter(_factors(below[0][0])), below[0][1]
+    found = [(Counter(_factors(term)), factor) for term, factor in parts]
+    if not all(wanted <= have and factor % scale == 0 for have, factor in found):
+        return None
+    return extent(combine([(product(*(have - wanted).elements()), factor // scale) for have, factor in found]))
 
 
 def pieces(value: Extent, size: int) -> Extent:

@@ -69,6 +69,12 @@ def where(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     return apply("where", condition, chosen, otherwise)
 
 
+def selected(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    """As `where`, but also for the half types, on which there are no operators."""
+    wide = FLOAT32 if chosen.dtype.is_half else chosen.dtype
+    return cast(where(condition, cast(chosen, wide), cast(otherwise, wide)), chosen.dtype)
+
+
 def larger(left: Extent, right: Extent) -> Extent:
     if isinstance(left, int) and isinstance(right, int):
         return max(left, right)
@@ -139,6 +145,15 @@ def copy_of(tensor: Tensor) -> Stage:
     """A stage with the elements of `tensor`, over new axes."""
     axes = fresh_axes(tensor.shape)
     return elementwise(axes, load(tensor, axes))
+
+
+def zeros(shape: Sequence[Extent], dtype: DType) -> Stage:
+    return elementwise(fresh_axes(shape), const(0, dtype))
+
+
+def converted(tensor: Tensor, dtype: DType) -> Tensor:
+    axes = fresh_axes(tensor.shape)
+    return tensor if tensor.dtype is dtype else elementwise(axes, cast(load(tensor, axes), dtype))
 
 
 def dense_strides(shape: Sequence[Extent], order: Sequence[int] | None = None) -> tuple[Extent, ...]:

@@ -1,12 +1,25 @@
-"""Control flow that passes build out of while loops."""
+"""The loops that passes build."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from einkern.ir import build
+from einkern.ir import affine, build
 from einkern.ir.dtypes import BOOL
-from einkern.ir.nodes import Expr, Extent, Load, LoopCounter, Scanned, Scatter, Size, Stage, State, Sweep, Tensor, While
+from einkern.ir.nodes import (
+    Axis,
+    Expr,
+    Extent,
+    Load,
+    LoopCounter,
+    Scanned,
+    Scatter,
+    Size,
+    State,
+    Sweep,
+    Tensor,
+    While,
+)
 
 
 def unless(works: Expr, fast: Sequence[Tensor], slow: Callable[[Expr], Sequence[Tensor]]) -> list[Tensor]:
@@ -21,23 +34,34 @@ def unless(works: Expr, fast: Sequence[Tensor], slow: Callable[[Expr], Sequence[
     return [Scanned(While(step, 1, states, initial, updated, ()), position) for position in range(len(fast))]
 
 
-def sweep(
-    step: LoopCounter,
-    length: Extent,
-    sizes: Mapping[Size, tuple[Expr, Expr]],
-    running: tuple[Expr, Expr],
-    writes: Sequence[Scatter],
-) -> list[Tensor]:
-    """What each of `writes` comes to if it starts from its initial value, and then runs at every step.
+def retried(attempt: Callable[[Expr], tuple[Sequence[Tensor], Expr]]) -> list[Tensor]:
+    """The tensors of `attempt(false)` if it says that they are sound, and else those of `attempt(true)`.
 
-    The sizes, and whether to go on, are each given for the first step and for the next.
+    Unlike the two ways of `unless`, both run the same code.
     """
-    scalars = [[build.elementwise((), value) for value in pair] for pair in (*sizes.values(), running)]
-    pairs: list[tuple[State, Stage, Stage]] = [(State(first.dtype, ()), first, later) for first, later in scalars]
-    for write in writes:
-        state = State(write.dtype, write.shape)
-        later = write.rebuilt([build.load(state, write.axes), *write.children[1:]])
-        pairs.insert(-1, (state, build.elementwise(write.axes, write.initial), build.copy_of(later)))
-    states, initial, updated = zip(*pairs, strict=True)
-    loop = Sweep(step, length, states, initial, updated, (), tuple(sizes))
-    return [Scanned(loop, position) for position in range(len(sizes), len(states) - 1)]
+    step = LoopCounter("retry", (0, 1))
+    tensors, is_sound = attempt(build.apply("eq", step, affine.index(1)))
+    states = (*(State(tensor.dtype, tensor.shape) for tensor in tensors), State(BOOL, ()))
+    zeros = [build.zeros(tensor.shape, tensor.dtype) for tensor in tensors]
+    initial = (*zeros, build.elementwise((), build.TRUE))
+    updated = (*map(build.copy_of, tensors), build.elementwise((), build.apply("not", is_sound)))
+    return [Scanned(While(step, 2, states, initial, updated, ()), position) for position in range(len(tensors))]
+
+
+def sweep(steps: Axis, sizes: Mapping[Size, Expr], writes: Sequence[Scatter], chain: Extent) -> list[Tensor]:
+    """What each of `writes` comes to if it starts from its initial value, and then runs at every one of `steps`.
+
+    The value of each size is given in terms of that axis.
+    """
+    which, value = Axis("which", len(sizes)), affine.index(0)
+    for position, given in enumerate(sizes.values()):
+        value = build.where(build.apply("eq", which, affine.index(position)), given, value)
+    table = build.elementwise((steps, which), value)
+    states = [State(tensor.dtype, tensor.shape) for tensor in (table, *writes)]
+    initial, updated = [table], [build.copy_of(states[0])]
+    for write, state in zip(writes, states[1:], strict=True):
+        initial.append(build.elementwise(write.axes, write.initial))
+        updated.append(build.copy_of(write.rebuilt([build.load(state, write.axes), *write.children[1:]])))
+    counter = LoopCounter(steps.name, steps.bounds)
+    loop = Sweep(counter, steps.extent, tuple(states), tuple(initial), tuple(updated), (), tuple(sizes), chain)
+    return [Scanned(loop, position) for position in range(1, len(states))]

@@ -51,4 +51,10 @@ BFLOAT16 = DType("bfloat16", "float", 2)
 FLOAT32 = DType("float32", "float", 4)
 FLOAT64 = DType("float64", "float", 8)
 
+
+def counting_to(greatest: int) -> DType:
+    """The narrower of the types for positions that has `greatest`, and a larger value to stand for none."""
+    return INT32 if greatest < INT32.limits[1] else INT64
+
+
 DTYPES = {t.name: t for t in (BOOL, UINT8, INT8, INT16, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64)}

@@ -1,7 +1,8 @@
 """Extents as plain data, so that a size that depends on symbols can be stored and worked out without the IR."""
 
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from einkern.ir import traverse
@@ -84,3 +85,7 @@ def evaluate(formula: Formula, symbols: Sequence[int], functions: _Functions = F
         else:
             values.append(functions[op](*(values[step] for step in args)))
     return int(values[-1])
+
+
+def typical_count(extents: Iterable[Extent]) -> int:
+    return math.prod(map(typical, extents))

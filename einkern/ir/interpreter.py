@@ -35,7 +35,7 @@ from einkern.ir.nodes import (
 _CHUNK = 1 << 20  # the most elements that any subexpression holds at once
 _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 
-_Chunk = dict[Axis, range]
+Box = dict[Axis, range]
 
 # Reductions accumulate in float64 and round once. `check_op` has them take the other neighbour, to see what changes.
 Rounding = Literal["nearest", "up", "down", "farthest"]
@@ -47,22 +47,34 @@ def interpret(
 ) -> list[Data]:
     """The values of `results` as fresh arrays, given each `Array` by its slot."""
     with np.errstate(all="ignore"):
-        values = _Interpreter(results, arrays, symbols or {}).tensors(results)
+        values = Interpreter(results, arrays, symbols or {}).tensors(results)
     return [np.array(value, order="C") for value in values]
 
 
-class _Interpreter:
+class Interpreter:
+    widens = True  # whether floats are summed in float64
+
     def __init__(self, results: Sequence[Tensor], arrays: Mapping[int, Data], symbols: Mapping[Symbol, int]) -> None:
         self._arrays = arrays
         self._known: dict[Node, Any] = {symbol: np.asarray(value, np.int64) for symbol, value in symbols.items()}
         self._loop_variables = scans.loop_variables(*results)
+        self._bodies: dict[Scan, list[Node]] = {}
+        self._lengths: dict[Scan, int] = {}  # how many steps each took, when it last ran
 
     def tensors(self, roots: Sequence[Tensor]) -> list[Data]:
         start: Sequence[Node] = roots
         for node in traverse.postorder(start, self._needs):
-            if node not in self._known and not isinstance(node, Expr) and not ranges.is_ragged(node):
+            if (
+                node not in self._known
+                and not isinstance(node, Expr)
+                and (not self._is_deferred(node) or node in roots)
+            ):
                 self._known[node] = self._compute(node)
         return [self._known[root] for root in roots]
+
+    def _is_deferred(self, node: Node) -> bool:
+        """Whether it is computed only in parts, where it is read."""
+        return ranges.is_ragged(node)
 
     def _needs(self, node: Node) -> Sequence[Node]:
         """What must be known before `node`. For a scan, that is what its loop does not change."""
@@ -91,46 +103,50 @@ class _Interpreter:
                 return self._known[node.scan][node.position]
         raise AssertionError(f"{node} is used outside its scan")
 
-    def _stage(self, stage: Stage, box: _Chunk | None = None) -> Data:
+    def _stage(self, stage: Stage, box: Box | None = None) -> Data:
         """All of it, or the part in `box`."""
         box = self._whole(stage.axes) if box is None else box
         shape = [len(span) for span in box.values()]
         if stage.combiner is None:
             result = np.empty(shape, stage.dtype.numpy)
-            for chunk in _chunks(box, [stage.axes]):
-                result[_window(chunk, box)] = self._values([stage.body], chunk)[0]
+            for chunk in chunks(box, [stage.axes]):
+                result[window(chunk, box)] = self._values([stage.body], chunk)[0]
             return result
         combine, axes, (spans, body) = _COMBINERS[stage.combiner], (*stage.axes, *stage.over), ranges.unwrap(stage.body)
-        wide = np.dtype(np.float64) if stage.dtype.is_float else stage.dtype.numpy
+        wide = np.dtype(np.float64) if stage.dtype.is_float and self.widens else stage.dtype.numpy
         result = np.full(shape, identity_of(stage.combiner, stage.dtype), wide)
-        factors, rows = _factors(stage), frozenset[Axis]().union(*(span.rows for span in spans))
+        factors = _factors(stage) if self.widens else ()
+        rows = frozenset[Axis]().union(*(span.rows for span in spans))
         for part in self._rows(box | self._whole(stage.over), [axis for axis in axes if axis in rows], spans):
-            for chunk in _chunks(part, [stage.axes, *(factor.axes for factor in factors)] if factors else [axes]):
+            for chunk in chunks(part, [stage.axes, *(factor.axes for factor in factors)] if factors else [axes]):
                 if factors:
                     total = _contract(self._values(factors, chunk), len(stage.axes))
                 else:
                     terms = np.broadcast_to(self._values([body], chunk)[0], [len(span) for span in chunk.values()])
                     total = combine.reduce(terms, axis=tuple(range(len(stage.axes), len(axes))), dtype=wide)
-                window = _window(chunk, box)
-                result[window] = combine(result[window], total)
+                place = window(chunk, box)
+                result[place] = combine(result[place], total)
         return _narrowed(result, stage.dtype.numpy)
 
-    def _load_ragged(self, stage: Stage, subscripts: list[Data], guarded: bool) -> Data:
+    def _load_part(self, stage: Stage, subscripts: list[Data], guarded: bool) -> Data:
         """Computes only the box that `subscripts` reach."""
         box = self._whole(stage.axes)
         for axis, subscript in zip(stage.axes, subscripts, strict=True):
             box[axis] = box[axis][max(int(subscript.min()), 0) : max(int(subscript.max()) + 1, 0)]
         local = [subscript - span.start for subscript, span in zip(subscripts, box.values(), strict=True)]
-        return _load(self._stage(stage, box), local, guarded)
+        return _load(self._part(stage, box), local, guarded)
+
+    def _part(self, stage: Stage, box: Box) -> Data:
+        return self._stage(stage, box)
 
     def _scatter(self, scatter: Scatter) -> Data:
         shape, (spans, body) = self._shape(scatter.shape), ranges.unwrap(scatter.body)
         result = self._stage(Stage(scatter.axes, (), None, scatter.initial)).reshape(-1)
-        if scatter.dtype.is_float and scatter.combiner != "set":
+        if scatter.dtype.is_float and scatter.combiner != "set" and self.widens:
             result = result.astype(np.float64)
         rows = scatter.over[: max((scatter.over.index(span.axis) for span in spans), default=0)]  # to keep the order
         for part in self._rows(self._whole(scatter.over), rows, spans):
-            for chunk in _chunks(part, [scatter.over]):
+            for chunk in chunks(part, [scatter.over]):
                 *subscripts, terms = self._values([*scatter.subscripts, body], chunk)
                 offset = np.zeros([len(span) for span in chunk.values()], np.int64)
                 for subscript, size in zip(subscripts, shape, strict=True):
@@ -144,29 +160,40 @@ class _Interpreter:
 
     def _scan(self, scan: Scan) -> list[Data]:
         (length,) = self._shape([scan.length])
-        own = set(scan.variables)
-        body = [node for node, free in self._loop_variables.items() if not own.isdisjoint(free)]
         states = self.tensors(scan.initial)
         stacks = [np.empty((length, *self._shape(tensor.shape)), tensor.dtype.numpy) for tensor in scan.emitted]
         for step in range(length):
             if isinstance(scan, While) and not stacks and not states[-1].any():
+                length = step
                 break
-            self._known.update(zip(scan.states, states, strict=True))
-            self._known[scan.step] = np.asarray(step, np.int64)
+            self._enter(scan, step, states)
             for stack, row in zip(stacks, self.tensors(scan.emitted), strict=True):
                 stack[step] = row
             states = self.tensors(scan.updated)
-            for node in body:
-                self._known.pop(node, None)
+        self._leave(scan)
+        self._lengths[scan] = length
         return states + stacks
+
+    def _enter(self, scan: Scan, step: int, states: Sequence[Data]) -> None:
+        self._leave(scan)
+        self._known.update(zip(scan.states, states, strict=True))
+        self._known[scan.step] = np.asarray(step, np.int64)
+
+    def _leave(self, scan: Scan) -> None:
+        """Forgets the values of its current step."""
+        if scan not in self._bodies:
+            own = set(scan.variables)
+            self._bodies[scan] = [node for node, free in self._loop_variables.items() if not own.isdisjoint(free)]
+        for node in self._bodies[scan]:
+            self._known.pop(node, None)
 
     def _shape(self, shape: Iterable[Extent]) -> tuple[int, ...]:
         return tuple(size if isinstance(size, int) else int(self._values([size], {})[0]) for size in shape)
 
-    def _whole(self, axes: Sequence[Axis]) -> _Chunk:
+    def _whole(self, axes: Sequence[Axis]) -> Box:
         return {axis: range(MAX_EXTENT if axis.is_ragged else self._shape([axis.extent])[0]) for axis in axes}
 
-    def _rows(self, box: _Chunk, rows: Sequence[Axis], spans: Sequence[ranges.Range]) -> Iterator[_Chunk]:
+    def _rows(self, box: Box, rows: Sequence[Axis], spans: Sequence[ranges.Range]) -> Iterator[Box]:
         """`box` at each point of `rows` in turn, with every range cut to its length there."""
         if not all(box.values()):
             return
@@ -179,11 +206,12 @@ class _Interpreter:
         for at in box[rows[0]] if rows else ():
             yield from self._rows(box | {rows[0]: range(at, at + 1)}, rows[1:], [s for s in spans if s not in ready])
 
-    def _values(self, roots: Sequence[Expr], chunk: _Chunk) -> list[Data]:
+    def _values(self, roots: Sequence[Expr], chunk: Box) -> list[Data]:
         """`roots` over `chunk`, each with one dimension for each axis, of size 1 where it does not vary."""
         grid = dict(zip(chunk, np.ix_(*(np.arange(span.start, span.stop) for span in chunk.values())), strict=True))
         order = traverse.subexpressions(*roots)
-        last_user = {operand: node for node in order for operand in node.operands if operand not in roots}
+        kept = set(roots)
+        last_user = {operand: node for node in order for operand in node.operands if operand not in kept}
         values: dict[Expr, Data] = {}
         for node in order:
             operands = [values[operand] for operand in node.operands]
@@ -203,7 +231,7 @@ class _Interpreter:
             case Apply():
                 return compute(node.op, operands, node.dtype)
             case Load(Stage() as stage) if ranges.is_ragged(stage):
-                return self._load_ragged(stage, operands, node.guarded)
+                return self._load_part(stage, operands, node.guarded)
             case Load():
                 return _load(self._known[node.tensor], operands, node.guarded)
         return np.asarray(self._known[node])
@@ -218,7 +246,7 @@ def _narrowed(wide: Data, dtype: np.dtype[Any]) -> Data:
     return np.where(moves, np.nextafter(nearest, np.where(rises, np.inf, -np.inf).astype(dtype)), nearest)
 
 
-def _chunks(box: _Chunk, groups: Sequence[Iterable[Axis]]) -> Iterator[_Chunk]:
+def chunks(box: Box, groups: Sequence[Iterable[Axis]]) -> Iterator[Box]:
     """Boxes that tile `box`, each so small that no one of `groups` spans more than a chunk."""
     steps = {axis: max(len(span), 1) for axis, span in box.items()}
     for group in map(set, groups):
@@ -229,7 +257,7 @@ def _chunks(box: _Chunk, groups: Sequence[Iterable[Axis]]) -> Iterator[_Chunk]:
         yield {axis: box[axis][at : at + steps[axis]] for axis, at in zip(box, corner, strict=True)}
 
 
-def _window(chunk: _Chunk, box: _Chunk) -> tuple[slice, ...]:
+def window(chunk: Box, box: Box) -> tuple[slice, ...]:
     return tuple(slice(chunk[axis].start - span.start, chunk[axis].stop - span.start) for axis, span in box.items())
 
 

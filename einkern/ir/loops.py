@@ -23,13 +23,14 @@ class Buffer(NamedTuple):
     - "argument": the caller's array in slot `place`, aligned to its element size only.
     - "workspace": `place` bytes into memory that lasts one call and that all threads share.
     - "scratch": `place` bytes into memory that belongs to the thread and lasts one task.
+    - "chain": `place` bytes into memory that lasts one chain of a `Repeat`. Its kernels' threads share it.
     - "shared": `place` bytes into memory that the threads of one GPU block share.
     - "frozen": `place` bytes into memory that `Plan.prepare` fills once.
     """
 
     name: str
     dtype: DType
-    space: Literal["argument", "workspace", "scratch", "shared", "frozen"]
+    space: Literal["argument", "workspace", "scratch", "chain", "shared", "frozen"]
     place: int
     start: Extent = 0  # it begins this many elements further on
 
@@ -174,6 +175,7 @@ class Repeat(NamedTuple):
     steps: tuple[Step, ...]
     running: Buffer | None = None
     sizes: tuple[tuple[Symbol, Buffer], ...] = ()  # each is read as a step begins
+    chain: Expr | None = None  # if any, the steps come in chains of this length, which may run side by side
 
 
 Step: TypeAlias = Kernel | Repeat
@@ -195,7 +197,13 @@ class Plan:
     scratch_bytes: Extent = 0  # for each thread
     frozen_bytes: int = 0
     hazards: dict[tuple[int, int], bool] = field(default_factory=dict)
+    chain_bytes: Extent = 0  # at the end of a thread's scratch memory
+    account: Any = None  # what each kernel is for (`compiler.accounts`), if a ledger was open
 
 
 def kernels_of(steps: tuple[Step, ...]) -> list[Kernel]:
     return [kernel for step in steps for kernel in (kernels_of(step.steps) if isinstance(step, Repeat) else [step])]
+
+
+def is_parallel(steps: tuple[Step, ...]) -> bool:
+    return any(bool(x.chain) or is_parallel(x.steps) if isinstance(x, Repeat) else x.parallel for x in steps)

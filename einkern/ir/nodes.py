@@ -14,7 +14,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -29,6 +29,7 @@ Update: TypeAlias = Combiner | Literal["set"]  # how a write meets what a place 
 MAX_EXTENT = 1 << 48
 _NO_AXES: frozenset[Axis] = frozenset()
 _serials = itertools.count()
+OBSERVERS: list[Callable[[Any], None]] = []  # of each node that is asked for; see `ir.provenance`
 
 
 class _Entry(weakref.ref["Node"]):
@@ -46,22 +47,24 @@ os.register_at_fork(before=_interning.acquire, after_in_parent=_interning.releas
 class _Interning(type):
     def __call__(cls: Any, *fields: Any) -> Any:
         if cls.unique:
-            return type.__call__(cls, *fields)
-        # 0.0 == -0.0 and nan != nan, so a constant is known by its spelling.
-        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
-        if (entry := _interned.get(key)) and (node := entry()):
-            return node
-        new = type.__call__(cls, *fields)
-        with _interning:
-            while _dead:
-                entry = _dead.pop()
-                if _interned.get(entry.key) is entry:
-                    del _interned[entry.key]
-            if (entry := _interned.get(key)) and (node := entry()):  # another thread was quicker
-                return node
-            entry = _Entry(new, _dead.append)
-            entry.key, _interned[key] = key, entry
-        return new
+            node = type.__call__(cls, *fields)
+        else:
+            # 0.0 == -0.0 and nan != nan, so a constant is known by its spelling.
+            key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+            if not ((entry := _interned.get(key)) and (node := entry())):
+                new = type.__call__(cls, *fields)
+                with _interning:
+                    while _dead:
+                        entry = _dead.pop()
+                        if _interned.get(entry.key) is entry:
+                            del _interned[entry.key]
+                    if not ((entry := _interned.get(key)) and (node := entry())):  # or another thread was quicker
+                        node, entry = new, _Entry(new, _dead.append)
+                        entry.key, _interned[key] = key, entry
+        if OBSERVERS:
+            for observe in OBSERVERS[:]:
+                observe(node)
+        return node
 
 
 class Node(metaclass=_Interning):
@@ -154,6 +157,7 @@ class Axis(Expr):
 
     unique = True
     extent: Extent
+    position = 0  # for messages: in a value's shape, from -1 for the last. An index has none
 
     def __init__(self, name: str, extent: Extent | None = None) -> None:
         self.name = name
@@ -406,6 +410,9 @@ class Scan(Node):
         """What has a value only inside the loop."""
         return (self.step, *self.states)
 
+    def emitting(self, emitted: Sequence[Tensor]) -> Scan:
+        return self.rebuilt([*self.initial, *self.updated, *emitted])
+
     def rebuilt(self, children: Sequence[Any]) -> Scan:
         count = len(self.states)
         parts = children[:count], children[count : 2 * count], children[2 * count :]
@@ -418,10 +425,14 @@ class While(Scan):
 
 
 @dataclass(eq=False, repr=False)
-class Sweep(While):
-    """A loop whose steps have extents that data decides. Each of `sizes` has the value of one of the first states."""
+class Sweep(Scan):
+    """A loop whose steps have their own extents. Its first state is a table, with a row of `sizes` for each step.
+
+    The steps come in chains, each `chain` long. No two of those touch the same place of a state.
+    """
 
     sizes: tuple[Size, ...]
+    chain: Extent
 
     @property
     def variables(self) -> tuple[LoopCounter | State, ...]:
@@ -443,6 +454,21 @@ class Scanned(Tensor):
     @property
     def is_final(self) -> bool:
         return self.position < len(self.scan.states)
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return type(self)(children[0], *(getattr(self, name) for name in self.__match_args__[1:]))
+
+
+@dataclass(eq=False, repr=False)
+class Sampled(Scanned):
+    """Row `n` is what a scan emitted at step `n * period`. The steps after the last of those have one more row."""
+
+    period: int
+    rows: Extent
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.shape = (self.rows, *self.shape[1:])
 
 
 @dataclass(frozen=True)

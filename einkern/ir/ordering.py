@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from einkern.ir import affine, build, ranges, traverse
-from einkern.ir.dtypes import INT32, INT64
+from einkern.ir.dtypes import INT32, INT64, counting_to
 from einkern.ir.nodes import Axis, Expr, Extent, Load, LoopCounter, Scan, Scanned, Sort, Stage, State, Tensor
 
 
@@ -41,11 +41,8 @@ def sort_by_counting(node: Sort) -> Stage:
 def sort_by_selection(node: Sort) -> Stage:
     """Finds the least key, and then the least of those that follow it, and so on. It suits a very small count."""
     assert isinstance(node.count, int)
-    along, rank, dtype = (
-        node.along,
-        Axis("rank", node.count),
-        INT32 if affine.greatest(node.along.extent) < INT32.limits[1] else INT64,
-    )
+    along, rank = node.along, Axis("rank", node.count)
+    dtype = counting_to(affine.greatest(along.extent))
     keys = build.elementwise((*node.axes, along), node.key)
     own = Load(keys, keys.axes, False), build.cast(along, dtype)
 

@@ -27,7 +27,6 @@ from einkern.ir.nodes import (
     State,
     Symbol,
     Tensor,
-    While,
     Within,
 )
 
@@ -122,8 +121,8 @@ class _Printer:
                 self.line(f"kernel {name}, with {', '.join(f'{b.name} for {a.name}' for a, b in arguments.items())}")
             case loops.Kernel(name, task, body, parallel):
                 self.block(f"kernel {name}, {'parallel ' if parallel else ''}for {self._ranges([task])}:", body)
-            case loops.Repeat(symbol, times, steps, running):
-                condition = f" while {running.name}" if running else ""
+            case loops.Repeat(symbol, times, steps, running, _, chain):
+                condition = f" while {running.name}" if running else f", in chains of {chain}" if chain else ""
                 self.block(f"repeat {self._name(symbol)} < {self.define([times])[0]}{condition}:", steps)
             case loops.Loop(axis, start, stop, body):
                 self.block(f"for {self._name(axis)} in range({', '.join(self.define([start, stop]))}):", body)
@@ -169,7 +168,7 @@ class _Printer:
                 carried = zip(states, initial, updated, strict=True)
                 parts = ["{} from {} to {}".format(*map(self._name, triple)) for triple in carried]
                 parts += [f"emit {self._name(tensor)}" for tensor in emitted]
-                kind = "while" if isinstance(node, While) else "scan"
+                kind = type(node).__name__.lower()
                 self.line(f"{name} = {kind}({self._name(step)} < {self._extents([length])}) {'; '.join(parts)}")
             case Scanned(scan, position):
                 self.line(f"{name}: {self._type(node)} = {self._name(scan)}.{position}")

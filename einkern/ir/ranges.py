@@ -41,6 +41,9 @@ class Range(NamedTuple):
     def rows(self) -> frozenset[Axis]:
         return self.start.axes | self.length.axes | self.valid.axes
 
+    def only_if(self, condition: Expr) -> "Range":
+        return self._replace(valid=build.apply("and", self.valid, condition))
+
     def substituted(self, values: Mapping[Axis, Expr]) -> "Range":
         axis, *rest = (traverse.substitute(part, values) for part in self)
         assert isinstance(axis, Axis)
@@ -95,9 +98,7 @@ def reduction(
 
 def is_ragged(node: Node) -> bool:
     """Whether `node` has a value for each step of some range."""
-    if isinstance(node, Expr):
-        return any(axis.is_ragged for axis in node.axes)
-    if isinstance(node, Stage):
+    if isinstance(node, Expr | Stage):
         return any(axis.is_ragged for axis in node.axes)
     return isinstance(node, Tensor) and any(isinstance(size, Ragged) for size in node.shape)
 

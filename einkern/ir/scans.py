@@ -1,5 +1,6 @@
 """Which nodes lie inside a scan's loop, and which of its results anyone needs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from einkern.ir import traverse
@@ -22,6 +23,7 @@ def loop_variables(*roots: Node) -> dict[Node, frozenset[Node]]:
 
 def drop_unused_results(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Removes from each scan the states and emitted tensors that `roots` do not depend on."""
+    roots = _merge_twins(roots)
     sources: dict[Node, tuple[Tensor, ...]] = {}
 
     def needs(node: Node) -> Sequence[Node]:
@@ -48,6 +50,23 @@ def drop_unused_results(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return None
 
     return traverse.rewrite(roots, prune)
+
+
+def _merge_twins(roots: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Scans that differ only in what they emit become one."""
+    order, twins = traverse.nodes(*roots), defaultdict[Scan, list[Tensor]](list)
+    bare = {node: node.emitting(()) for node in order if isinstance(node, Scan)}
+    for scan, loop in bare.items():
+        twins[loop] += [tensor for tensor in scan.emitted if tensor not in twins[loop]]
+    instead: dict[Node, Node] = {}
+    for node in order if len(twins) < len(bare) else ():
+        if isinstance(node, Scanned):
+            merged = node.scan.emitting(twins[bare[node.scan]])
+            tensor = (*node.scan.states, *node.scan.emitted)[node.position]
+            instead[node] = Scanned(
+                merged, node.position if node.is_final else len(merged.states) + merged.emitted.index(tensor)
+            )
+    return traverse.rewrite(roots, lambda *_: None, instead) if instead else roots
 
 
 def _only(scan: Scan, positions: Sequence[int]) -> Scan:

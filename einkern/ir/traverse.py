@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from einkern.ir import affine, build
-from einkern.ir.dtypes import FLOAT32
-from einkern.ir.nodes import Affine, Apply, Axis, Expr, Load, Node, Scanned, Stage, Tensor
+from einkern.ir import affine, build, provenance
+from einkern.ir.nodes import OBSERVERS, Affine, Apply, Axis, Expr, Load, Node, Stage, Tensor
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
@@ -55,6 +54,9 @@ def tensors(*roots: Node) -> list[Tensor]:
 
 def with_children(node: Node, children: Sequence[Any]) -> Node:
     """`node` over other children, folded again."""
+    if OBSERVERS and (ledger := provenance.current()) and ledger.subject is not node:
+        with ledger.standing_for(node):
+            return with_children(node, children)
     match node:
         case Affine():
             return affine.combine(zip(children, (factor for _, factor in node.terms), strict=True), node.offset)
@@ -68,8 +70,6 @@ def with_children(node: Node, children: Sequence[Any]) -> Node:
             return build.load(children[0], children[1:], node.guarded)
         case Stage():
             return type(node)(node.axes, node.over, node.combiner, children[0])
-        case Scanned():
-            return Scanned(children[0], node.position)
     return node.rebuilt(children)
 
 
@@ -92,6 +92,7 @@ def rewrite(
     """
     done: dict[Node, Any] = {}
     start: Sequence[Node] = roots
+    rule = provenance.inheriting(rule)
     for key in postorder(start, lambda node: instead.get(node, node).children) if instead else order or nodes(*roots):
         original = instead.get(key, key)
         children = tuple([done[child] for child in original.children])
@@ -103,6 +104,7 @@ def rewrite(
 def transform(root: Expr, rule: Callable[[Expr, Expr], Expr | None]) -> Expr:
     """Like `rewrite`, within one expression."""
     done: dict[Expr, Expr] = {}
+    rule = provenance.inheriting(rule) if OBSERVERS else rule
     for original in subexpressions(root):
         operands = tuple([done[operand] for operand in original.operands])
         node = original if operands == original.operands else with_operands(original, operands)
@@ -137,5 +139,4 @@ def zero_outside(condition: Expr, body: Expr) -> Expr:
     body = guard_loads(body)
     if isinstance(body, Load) and build.inside(body.subscripts, body.tensor.shape) is condition:
         return body
-    wide = FLOAT32 if body.dtype.is_half else body.dtype
-    return build.cast(build.where(condition, build.cast(body, wide), build.const(0, wide)), body.dtype)
+    return build.selected(condition, body, build.const(0, body.dtype))

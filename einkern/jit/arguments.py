@@ -100,6 +100,10 @@ class Adapter:
             raise error(TraceError, objection)
         return np.asarray(leaf if isinstance(leaf, np.ndarray | np.generic) else memoryview(leaf))
 
+    def read(self, leaf: Any) -> NumpyArray | None:
+        """Its values on the host, copied if need be. None if it only stands for values, as under a transform."""
+        return np.asarray(admit(leaf))
+
     def wrap(self, result: NumpyArray, model: Any) -> Any:
         """A result as an array of this kind, such as the argument `model`."""
         return result

@@ -11,13 +11,15 @@ from html import escape
 from typing import Any
 
 from einkern import progress
-from einkern.ir import formulas
+from einkern.ir import formulas, provenance
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.loops import Kernel, Plan, kernels_of
 from einkern.ir.nodes import Extent, Program
 from einkern.ir.target import Target
 from einkern.jit.layout import Sizes
 from einkern.jit.memo import once
+from einkern.jit.origins import STALE, origins_in
+from einkern.jit.variant import Variant
 from einkern.language.sites import reporting_bugs
 from einkern.runtime.image import Image
 from einkern.runtime.lock import LOCK
@@ -26,9 +28,10 @@ from einkern.runtime.lock import LOCK
 class Compiled:
     """What `op.compile` returns. The cache holds only machine code, so looking inside a hit runs the compiler."""
 
-    def __init__(self, program: Program, target: Target | GpuTarget, call: str) -> None:
-        self._program, self._target, self._call = program, target, call
+    def __init__(self, program: Program, target: Target | GpuTarget, variant: Variant) -> None:
+        self._program, self._target, self._variant, self._call = program, target, variant, variant.call
         self._made: dict[None, tuple[Plan, str]] = {}  # shared with every copy
+        self._explained: dict[None, tuple[Plan, bool]] = {}
         self._sizes: Sizes = {symbol: symbol.typical for symbol in program.symbols}
 
     def _at(self, sizes: Sizes) -> "Compiled":
@@ -58,8 +61,10 @@ class Compiled:
         return self._make()[1]
 
     def explain(self) -> str:
-        """The loops, what fused, tiles and packing, and why."""
-        plan, target = self.plan, self._target
+        """Each kernel's lines of source and loops; what fused, tiles and packing, and why; the largest temporaries."""
+        from einkern.jit import captions
+
+        (plan, is_stale), target = once(self._explained, None, self._with_account, traces=True), self._target
         machine, memory = target.name, f"{self._bytes(plan.workspace_bytes):,} bytes of workspace"
         if isinstance(target, Target):
             machine = f"{target.cpu}: {target.registers} vector registers of {target.vector_bytes} bytes"
@@ -69,10 +74,19 @@ class Compiled:
             f"for {machine}",
             memory + (f", {plan.frozen_bytes:,} prepared at load" if plan.frozen_bytes else ""),
         ]
-        for when, kernels in (("at load", kernels_of(plan.prepare)), ("kernel", self.kernels)):
-            for number, kernel in enumerate(kernels, 1):
-                lines += ["", f"{when} {number} of {len(kernels)}: {kernel.name}"]
-                lines += textwrap.indent(kernel.notes, "  ").splitlines()
+        lines += [STALE] if is_stale else []
+        tasks, name = iter(plan.account.tasks), self._variant.name
+        for when, steps in (("at load", plan.prepare), ("kernel", plan.steps)):
+            kernels = kernels_of(steps)
+            for number, (kernel, often) in enumerate(
+                zip(kernels, captions.launches(steps, self._sizes), strict=True), 1
+            ):
+                title, *others = captions.captions(next(tasks).origins, name)
+                notes = [*(f"with {other}" for other in others), *filter(None, [often]), kernel.notes]
+                lines += ["", f"{when} {number} of {len(kernels)} ({kernel.name}): {title}"]
+                lines += textwrap.indent("\n".join(notes), "  ").splitlines()
+        if largest := captions.temporaries(plan.account, self._sizes, name, len(kernels_of(plan.prepare))):
+            lines += ["", *largest]
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -91,6 +105,14 @@ class Compiled:
 
     def _make(self) -> tuple[Plan, str]:
         return once(self._made, None, lambda: generate(self._program, self._target))
+
+    def _with_account(self) -> tuple[Plan, bool]:
+        """The same plan, made again with a ledger open, and whether the lines are unknown."""
+        origins = origins_in(self._variant)
+        with provenance.keeping(provenance.Ledger(origins or {})):
+            made = generate(self._program, self._target)
+        self._made.setdefault(None, made)
+        return made[0], origins is None
 
     def _image(self) -> bytes:
         """What the cache holds."""

@@ -30,6 +30,7 @@ class FlatOp:
     """
 
     op: Any = None  # unless this is derived from another flat op
+    parent: "FlatOp | None" = None  # that one
     default_dtype: DType | None = None
     generation = 0  # how often it has forgotten what was derived from it
     may_warn = False
@@ -38,7 +39,7 @@ class FlatOp:
         self, name: str, body: _Function, inline: _Function, show: _Function, history: list[Any], dynamic: Declared = ()
     ) -> None:
         self.name, self.inline, self.dynamic = name, inline, dynamic
-        self._body, self._show, self._history = body, show, history
+        self._body, self.show, self._history = body, show, history
         self.on_forget: list[Callable[[], None]] = []  # of those who keep its code elsewhere
         self.forget()
 
@@ -109,10 +110,10 @@ class FlatOp:
             return tracing.trace(lambda *values: self._body(values), parameters, self.default_dtype, specialises)
 
     def texts(self, layouts: Layouts) -> dict[str, str]:
-        return {name: repr(value) for name, value in self._show(layouts).items()}
+        return {name: repr(value) for name, value in self.show(layouts).items()}
 
     def request(self, layouts: Layouts, wanted: tuple[bool, ...] = ()) -> Request:
-        return Request(self.op, self._show(layouts), layouts, wanted)
+        return Request(self.op, self.show(layouts), layouts, wanted)
 
     def derived(self, make: Callable[..., Any], *options: Hashable) -> Any:
         """`make(self, *options)`, made once, such as a gradient."""
@@ -120,7 +121,9 @@ class FlatOp:
 
     def transformed(self, suffix: str, function: _Function, dynamic: Declared = ()) -> "FlatOp":
         """One for `derived` to keep."""
-        return FlatOp(f"{self.name}.{suffix}", function, function, lambda layouts: {"leaves": layouts}, [], dynamic)
+        flat = FlatOp(f"{self.name}.{suffix}", function, function, lambda layouts: {"leaves": layouts}, [], dynamic)
+        flat.parent = self
+        return flat
 
     def forget_derived(self) -> None:
         """The tables are replaced and not cleared, so what another thread is making lands in the old ones."""

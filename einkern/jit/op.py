@@ -13,7 +13,7 @@ import numpy as np
 from einkern.errors import TraceError
 from einkern.ir.dtypes import FLOAT32, FLOAT64, DType
 from einkern.ir.gpu import GpuTarget
-from einkern.jit import hooks, sources
+from einkern.jit import hooks, sources, watching
 from einkern.jit.arguments import Launch, Leaves, adapter_among, admit, layout_of
 from einkern.jit.compiled import Compiled
 from einkern.jit.dynamic import axes_of_leaves, declared_axes
@@ -23,6 +23,7 @@ from einkern.jit.memo import hold_weakly, remember
 from einkern.jit.parameters import Parameters, constant_key, snapshot
 from einkern.jit.pickling import Decorated
 from einkern.language import context
+from einkern.language.context import diverted
 from einkern.language.inlining import inline
 from einkern.language.operands import element_type
 from einkern.language.sites import error
@@ -72,8 +73,8 @@ class Op(Decorated):
         """Returns new arrays, or writes into `out=` and returns it. Inside another op, this one is inlined."""
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
             return hooks.capture(self, args, kwargs)
-        if active():
-            return self._inline(args, kwargs)
+        if diverted():
+            return self._inline(args, kwargs) if active() else self._watched(args, kwargs)
         if kwargs and (out := kwargs.pop("out", None)) is not None:
             flat, leaves = self._parse(args, kwargs)
             return flat(leaves, out)
@@ -91,6 +92,8 @@ class Op(Decorated):
         flat, leaves = self._parse(args, kwargs)
         items, kind = [admit(leaf) for leaf in leaves], adapter_among(leaves)
         results = flat.variant(tuple(map(layout_of, items))).interpret(items)
+        if watch := watching.thread.watch:
+            watch.check(flat, leaves, results)
         return kind.wrap_all(results, leaves)
 
     def compile(self, /, *args: Any, target: Any = "cpu", out: Any = None, **kwargs: Any) -> Compiled:
@@ -146,6 +149,12 @@ class Op(Decorated):
 
     def __repr__(self) -> str:
         return f"<op {self.__name__}>"
+
+    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watch, out = watching.thread.watch, kwargs.pop("out", None)
+        assert watch
+        flat, leaves = self._parse(args, kwargs)
+        return watch.call(flat, leaves, lambda: flat(leaves, out), overwrites=out is not None)
 
     def _shortcut_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
         if not kwargs.keys() <= self._parameters.constant_names or (key := native().describe(args)) is None:

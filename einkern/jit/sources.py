@@ -76,7 +76,7 @@ def build(variant: Variant, results: Layouts, target: Target | GpuTarget) -> tup
 
     def find() -> tuple[Compiled, bytes]:
         program = general.program(results)
-        job = Job(general, results, target, Compiled(program, target, general.call), fingerprint(program))
+        job = Job(general, results, target, Compiled(program, target, general), fingerprint(program))
         for source, count in SOURCES:
             if image := source(job):
                 _counts[count] += 1

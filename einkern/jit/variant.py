@@ -43,7 +43,7 @@ class Variant:
         """Calls `record`. `texts` shows each argument; `reason` says why this one is new."""
         self.name, self.arguments, self.texts, self.reason = name, arguments, texts, reason
         parameters, start = parameters_for(arguments), time.monotonic()
-        traced, self._record = record(parameters), record
+        traced, self.record = record(parameters), record
         self.seconds = time.monotonic() - start
         self.structure, self._checks = traced.structure, traced.checks
         self._inputs = (*(parameter.array for parameter in parameters), *(array for array, _ in traced.captured))
@@ -73,7 +73,7 @@ class Variant:
     def at(self, arguments: Layouts) -> Variant:
         """The same trace, for arguments with other strides."""
         with reporting_bugs():
-            return Variant(self.name, self._record, arguments, self.texts, self.reason)
+            return Variant(self.name, self.record, arguments, self.texts, self.reason)
 
     def admits(self, sizes: Sizes) -> bool:
         """Whether the trace holds at `sizes`: its assumptions do, and no extent is negative."""

@@ -41,7 +41,9 @@ class Trace:
         self.bound: list[Axis] = []  # every index that `over=` or `ek.tensor` has bound, in order
         # The counter and states of each scan being traced, outermost first.
         self.scope: tuple[frozenset[Node], ...] = ()
-        self.values = 0  # how many have been made
+        self.made: list[Expr] = []  # the element of every value, in order
+        self.first_use: dict[Node, int] = {}  # the place in `made` of each node of the first `dated` of those
+        self.dated = 0
         self._depth = 0
         self._positional: dict[tuple[int, Extent], Axis] = {}
 
@@ -51,6 +53,7 @@ class Trace:
         for position, size in enumerate(shape, -len(shape)):
             if (position, size) not in self._positional:
                 self._positional[position, size] = Axis(f"d{-position}", size)
+                self._positional[position, size].position = position
             axes.append(self._positional[position, size])
         return tuple(axes)
 
@@ -90,6 +93,7 @@ class Trace:
 
 class _Thread(threading.local):
     trace: Trace | None = None
+    diverts = False
 
 
 _thread = _Thread()
@@ -98,6 +102,20 @@ _thread = _Thread()
 def active() -> bool:
     """Whether this thread is running the body of an op."""
     return _thread.trace is not None
+
+
+def diverted() -> bool:
+    """Whether a call does more than launch: it is inlined, or watched for NaN. One test for both keeps calls quick."""
+    return _thread.diverts
+
+
+@contextmanager
+def diverting(diverts: bool) -> Iterator[None]:
+    outer, _thread.diverts = _thread.diverts, diverts
+    try:
+        yield
+    finally:
+        _thread.diverts = outer
 
 
 def current() -> Trace:
@@ -110,6 +128,7 @@ def current() -> Trace:
 def recording(trace: Trace) -> Iterator[Trace]:
     outer, _thread.trace = _thread.trace, trace
     try:
-        yield trace
+        with diverting(True):
+            yield trace
     finally:
         _thread.trace = outer

@@ -14,44 +14,49 @@ from einkern.language.reductions import widened
 from einkern.language.value import Value
 
 _SERIAL, _WIDE = 256, 32  # a longer cumsum runs in blocks, side by side, unless it has this many rows to do so with
+_Rounding = Callable[[Value], Value]
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
     """Running totals along `axis`, or along the flattened value. Bools and integers are summed as int64."""
-    if dtype is not None:
-        return astype(cumsum(astype(x, dtype), axis), dtype)
-    value = widened(x)
+    return _accumulated(x, axis, dtype, _running_totals, reductions.sum, 0)
+
+
+def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
+    """Running products along `axis`, or along the flattened value. Bools and integers are multiplied as int64."""
+    return _accumulated(x, axis, dtype, _running_products, reductions.prod, 1)
+
+
+def _accumulated(
+    x: Any,
+    axis: int | None,
+    dtype: Any,
+    running: Callable[[Value, _Rounding], Value],
+    reduce: Callable[..., Value],
+    identity: int,
+) -> Value:
+    value = widened(x if dtype is None else astype(x, dtype))
     if axis is None:
         value, axis = value.flatten(), 0
     terms = shaping.moveaxis(value, axis, 0)
     if value.element.is_float:
         terms = converted(terms, FLOAT64)  # so that the error does not grow with the length
-    if any(axis.is_ragged for axis in value.free):
-        return shaping.moveaxis(converted(_by_masks(terms, reductions.sum, 0), value.element, value.origin), 0, axis)
-    totals = _running_totals(terms, lambda total: converted(total, value.element, value.origin))
-    return shaping.moveaxis(totals, 0, axis)
+
+    def rounded(total: Value) -> Value:
+        return converted(total, value.element, value.origin)
+
+    is_ragged = any(free.is_ragged for free in value.free)
+    totals = shaping.moveaxis(
+        rounded(_by_masks(terms, reduce, identity)) if is_ragged else running(terms, rounded), 0, axis
+    )
+    return totals if dtype is None else astype(totals, dtype)
 
 
-def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Value:
-    """Running products along `axis`, or along the flattened value. Bools and integers are multiplied as int64."""
-    if dtype is not None:
-        return astype(cumprod(astype(x, dtype), axis), dtype)
-    value = widened(x)
-    if axis is None:
-        value, axis = value.flatten(), 0
-    factors = shaping.moveaxis(value, axis, 0)
-    if value.element.is_float:
-        factors = converted(factors, FLOAT64)  # so that the error does not grow with the length
-
-    if any(axis.is_ragged for axis in value.free):
-        return shaping.moveaxis(converted(_by_masks(factors, reductions.prod, 1), value.element, value.origin), 0, axis)
-
-    # No blocks: one could overflow where the running product does not, and a zero before it would then make NaN.
-    def step(product: Value, factor: Value) -> tuple[Value, Value]:
-        return product * factor, converted(product * factor, value.element, value.origin)
-
+def _running_products(factors: Value, rounded: _Rounding) -> Value:
+    """No blocks: one could overflow where the running product does not, and a zero before it would then make NaN."""
     one = factors.like(build.const(1, factors.expr.dtype), factors.extents[1:])
-    return shaping.moveaxis(scan(step, one, factors)[1], 0, axis)
+    products: Value = scan(lambda product, factor: (product * factor, rounded(product * factor)), one, factors)[1]
+    return products
 
 
 def _by_masks(terms: Value, reduce: Callable[..., Value], identity: int) -> Value:
@@ -60,7 +65,7 @@ def _by_masks(terms: Value, reduce: Callable[..., Value], identity: int) -> Valu
     return tensor(place, reduce(elementwise.where(earlier <= place, terms[earlier], identity), over=earlier))
 
 
-def _running_totals(terms: Value, rounded: Callable[[Value], Value] = lambda total: total) -> Value:
+def _running_totals(terms: Value, rounded: _Rounding = lambda total: total) -> Value:
     length = terms.extents[0]
     if not isinstance(length, int) or length <= _SERIAL or formulas.typical(extents.count(terms.extents[1:])) >= _WIDE:
         zero = terms.like(build.const(0, terms.expr.dtype), terms.extents[1:])

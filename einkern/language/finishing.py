@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from einkern.autodiff.calls import Output
-from einkern.ir import build, scans, traverse
+from einkern.ir import barriers, build, scans, traverse
 from einkern.ir.dtypes import FLOAT32
 from einkern.ir.nodes import Affine, Apply, Const, Expr, Load, Node, Scan, Stage, Tensor
 
@@ -20,7 +20,10 @@ def finish(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
         nonlocal scanned
         match node, original:
             case Output(call, position), _:
-                return call.outputs[position]
+                is_kept = call.keeping and call.keeping.is_needed
+                return barriers.kept(call.outputs[position]) if is_kept else call.outputs[position]
+            case Load(barriers.Kept()), _:
+                pass
             case Load(Stage(axes, (), None, body), subscripts), Load(Output()) if _same_point(axes, subscripts):
                 units = {axis: at for axis, at in zip(axes, subscripts, strict=True) if axis is not at}
                 return traverse.substitute(body, units)

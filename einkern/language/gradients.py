@@ -28,7 +28,7 @@ def stop_gradient(x: Any) -> Any:
 
 def vjp(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool = False) -> tuple[Any, ...]:
     """`(out, pullback)`, and `aux` after them if `function` returns `(out, aux)`."""
-    run = _Linearised(function, primals, has_aux)
+    run = Linearised(function, primals, has_aux)
     out = tree.unflatten(run.structure, run.results)
     return (out, run.pullback, run.aux) if has_aux else (out, run.pullback)
 
@@ -36,10 +36,7 @@ def vjp(function: Callable[..., Any], primals: Sequence[Any], has_aux: bool = Fa
 def value_and_grad(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], argnums: Any, has_aux: bool
 ) -> tuple[Any, Any]:
-    given = [extents.constant(number, "argnums") for number in extents.several(argnums)]
-    if not all(-len(args) <= number < len(args) for number in given):
-        raise error(TraceError, f"argnums={argnums} needs more than the {len(args)} positional arguments given")
-    places = [number % len(args) for number in given]
+    places = places_of(argnums, args)
     unique = list(dict.fromkeys(places))
     for leaf in tree.flatten([args[place] for place in unique])[0]:
         if not lift(leaf).element.is_float:
@@ -58,6 +55,13 @@ def value_and_grad(
     found = dict(zip(unique, pullback(1.0), strict=True))
     gradient = tuple(found[place] for place in places) if isinstance(argnums, Sequence) else found[places[0]]
     return (out, *aux) if has_aux else out, gradient
+
+
+def places_of(argnums: Any, args: Sequence[Any]) -> list[int]:
+    given = [extents.constant(number, "argnums") for number in extents.several(argnums)]
+    if not all(-len(args) <= number < len(args) for number in given):
+        raise error(TraceError, f"argnums={argnums} needs more than the {len(args)} positional arguments given")
+    return [number % len(args) for number in given]
 
 
 def vmap(
@@ -101,37 +105,40 @@ def cotangent_for(value: Value, given: Any, role: str) -> Value:
     return cotangent.like(spread_over(value.extents, cotangent.expr, cotangent), value.extents)
 
 
-class _Linearised:
-    """One call of a function, traced so that cotangents can be pulled back through it."""
+class Linearised:
+    """One call of a function, traced so that it can be differentiated by its `sources`, one for each of `primals`."""
 
-    def __init__(self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, along: frozenset[Axis] | None = None
+    ) -> None:
         trace = context.current()
         leaves, self._primal_structure = tree.flatten(tuple(primals))
-        self._primals = [lift(leaf) for leaf in leaves]
-        for primal in self._primals:
+        self.primals = [lift(leaf) for leaf in leaves]
+        for primal in self.primals:
             require_no_range(primal, "an argument of a gradient")
         marks = len(trace.requirements), len(trace.checks), len(trace.bound)
 
         # Each value of an index that is free in the results has its own gradient. So if a primal lacks such an
-        # index, it is broadcast along it, and the function is traced again.
+        # index, it is broadcast along it, and the function is traced again. Forward mode needs that only
+        # `along` the indices of its tangents.
         while True:
             self._call(function, has_aux)
             free = frozenset[Axis]().union(*(result.free for result in self.results))
             self._rebound = free.intersection(trace.bound[marks[2] :])
-            self._shared = free - self._rebound
-            lacking = [primal.element.is_float and not self._shared <= primal.free for primal in self._primals]
+            self._shared = (free if along is None else free & along) - self._rebound
+            lacking = [primal.element.is_float and not self._shared <= primal.free for primal in self.primals]
             if not any(lacking):
                 return
-            self._primals = [primal.like(primal.expr, free=primal.free | self._shared) for primal in self._primals]
+            self.primals = [primal.like(primal.expr, free=primal.free | self._shared) for primal in self.primals]
             del trace.requirements[marks[0] :], trace.checks[marks[1] :]
 
     def _call(self, function: Callable[..., Any], has_aux: bool) -> None:
-        self._sources: list[Tensor] = []
+        self.sources: list[Tensor] = []
         arguments = []
-        for primal in self._primals:
+        for primal in self.primals:
             indices = free_indices(primal.free)
-            self._sources.append(calls.variable(close(primal, indices)))
-            arguments.append(reopen(self._sources[-1], indices, primal) if primal.element.is_float else primal)
+            self.sources.append(calls.variable(close(primal, indices)))
+            arguments.append(reopen(self.sources[-1], indices, primal) if primal.element.is_float else primal)
 
         def result() -> Any:
             out = relay(function, *tree.unflatten(self._primal_structure, arguments))
@@ -160,17 +167,15 @@ class _Linearised:
         for _, seed in pairs:
             require_no_range(seed, "a cotangent")
         # Any other index that the gradients differ along takes one pass for each of its values, side by side.
-        apart = {axis for axis in self._rebound if any(axis not in primal.free for primal in self._primals)}
+        apart = {axis for axis in self._rebound if any(axis not in primal.free for primal in self.primals)}
         indices = free_indices(frozenset(apart).union(*(seed.free - result.free for result, seed in pairs)))
         batch = tuple(Axis(axis.name, axis.extent) for axis in indices)
         results = [close(result, free_indices(result.free)) for result, _ in pairs]
-        seeds = [_seed(seed, in_order(result.free), indices, batch) for result, seed in pairs]
-        nodes = traverse.nodes(*results)
-        limits.require_nodes(len(nodes))  # nested gradients multiply nodes without making values
-        for node in nodes:
-            tighten(node)
+        renamed = dict(zip(indices, batch, strict=True))
+        seeds = [seed_tensor(seed, in_order(result.free), renamed, batch) for result, seed in pairs]
+        prepare(results)
         try:
-            found = reverse.gradients(results, seeds, self._sources, batch)
+            found = reverse.gradients(results, seeds, self.sources, batch)
         except calls.NotDifferentiable as problem:
             raise error(TraceError, str(problem)) from None
 
@@ -181,15 +186,22 @@ class _Linearised:
                 return primal.like(build.const(0, primal.expr.dtype))
             return reopen(cotangent, (*indices, *in_order(primal.free)), primal)
 
-        gradients: tuple[Any, ...] = tree.unflatten(self._primal_structure, map(gradient, self._primals, found))
+        gradients: tuple[Any, ...] = tree.unflatten(self._primal_structure, map(gradient, self.primals, found))
         return gradients
 
 
-def _seed(cotangent: Value, own: Sequence[Axis], indices: Sequence[Axis], batch: Sequence[Axis]) -> Tensor:
-    """`cotangent` as a tensor over `batch`, which stands for `indices`, and then over its result's `own` indices."""
+def prepare(results: Sequence[Tensor]) -> None:
+    """Before they are differentiated."""
+    nodes = traverse.nodes(*results)
+    limits.require_nodes(len(nodes))  # nested gradients multiply nodes without making values
+    for node in nodes:
+        tighten(node)
+
+
+def seed_tensor(cotangent: Value, own: Sequence[Axis], renamed: Mapping[Axis, Axis], batch: Sequence[Axis]) -> Tensor:
+    """`cotangent` as a tensor over `batch`, which stands for the `renamed` indices, and then over `own` indices."""
     if not batch:
         return close(cotangent, own)
-    renamed = dict(zip(indices, batch, strict=True))
     free = in_order(cotangent.free)
     subscripts = (*(renamed.get(axis, axis) for axis in free), *subscripts_of(cotangent))
     element = Load(close(cotangent, free), subscripts, False)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from einkern.autodiff import calls
+from einkern.autodiff import calls, reverse
 from einkern.errors import ShapeError
 from einkern.ir import build, ranges
 from einkern.ir.dtypes import DType
 from einkern.ir.nodes import Axis, Stage, Tensor, in_order
 from einkern.language import context, tree
-from einkern.language.binding import close, free_indices, reopen
-from einkern.language.gradients import cotangent_for
+from einkern.language.binding import close, free_indices, reopen, stage
+from einkern.language.gradients import cotangent_for, prepare
 from einkern.language.operands import lift
 from einkern.language.promotion import converted, settled_type
 from einkern.language.sites import Site, here, relay
@@ -55,7 +55,7 @@ def inline(
 
 
 @dataclass(eq=False)
-class _CustomRule:
+class _CustomRule(calls.CustomRule):
     """A user's rule, on tensors. The values give types and shapes only: a scan's gradient copies the call."""
 
     rule: Callable[..., Any]
@@ -68,17 +68,49 @@ class _CustomRule:
     default_dtype: DType
     site: Site
 
-    def __call__(
+    def pull(
         self,
         call: calls.Call,
         cotangents: Sequence[Tensor | None],
         batch: tuple[Axis, ...],
         spans: Sequence[ranges.Range],
     ) -> list[Tensor | None]:
-        added = len(call.outputs[0].shape) - len(self.indices) - self.results[0].ndim
-        steps = build.fresh_axes(call.outputs[0].shape[:added])  # of the scans that the call was taken out of
-        if spans and isinstance(call.outputs[0], Stage):  # the ends of ranges are written in these
-            steps = call.outputs[0].axes[:added]
+        steps = self._steps(call)
+
+        def closed(gradient: Value | None, like: Value) -> Tensor | None:
+            if gradient is None:
+                return None
+            over = tuple(axis for axis in self.indices if axis not in like.free)
+            axes = (*batch, *steps, *in_order(like.free), *gradient.axes)
+            return ranges.reduction(axes, over, "add", gradient.expr, spans)
+
+        return list(map(closed, self._gradients(call, cotangents, batch, steps), self.inputs))
+
+    def push(self, call: calls.Call, tangents: Sequence[Tensor | None], batch: tuple[Axis, ...]) -> list[Tensor | None]:
+        """The rule is linear in its cotangents, so its own pullback, at any of them, is the derivative."""
+        steps = self._steps(call)
+        indices = (*steps, *self.indices)
+        zeros = [calls.variable(stage(each.like(build.const(0, each.expr.dtype)), indices)) for each in self.results]
+        results, seeds = [], []
+        for gradient, tangent, like in zip(self._gradients(call, zeros, (), steps), tangents, self.inputs, strict=True):
+            if gradient is not None and tangent is not None:
+                results.append(stage(gradient, indices))
+                seeds.append(stage(reopen(tangent, (*batch, *steps, *in_order(like.free)), like), (*batch, *indices)))
+        prepare(results)
+        return reverse.gradients(results, seeds, zeros, batch)
+
+    def _steps(self, call: calls.Call) -> tuple[Axis, ...]:
+        """The axes of the scans that the call was taken out of."""
+        first = call.outputs[0]
+        added = len(first.shape) - len(self.indices) - self.results[0].ndim
+        if isinstance(first, Stage) and ranges.is_ragged(first):  # the ends of ranges are written in these
+            return first.axes[:added]
+        return build.fresh_axes(first.shape[:added])
+
+    def _gradients(
+        self, call: calls.Call, cotangents: Sequence[Tensor | None], batch: tuple[Axis, ...], steps: tuple[Axis, ...]
+    ) -> list[Value | None]:
+        """What the rule gives for each input, at each value of the indices."""
         indices = (*steps, *free_indices(frozenset(self.indices)))
         inputs = [reopen(t, (*steps, *in_order(v.free)), v) for t, v in zip(call.inputs, self.inputs, strict=True)]
         outputs = [reopen(calls.Output(call, place), indices, value) for place, value in enumerate(self.results)]
@@ -89,19 +121,16 @@ class _CustomRule:
         nested = (tree.unflatten(self.result_structure, part) for part in (seeds, outputs))
         with context.current().defaulting_to(self.default_dtype):
             given = relay(self.rule, *nested, *tree.unflatten(self.structure, inputs), **self.constants)
-        gradients = self._leaves(given)
 
-        def closed(gradient: Any, value: Value, like: Value) -> Tensor | None:
-            if gradient is None or not value.element.is_float:
+        def checked(leaf: Any, value: Value) -> Value | None:
+            if leaf is None or not value.element.is_float:
                 return None
-            gradient = cotangent_for(value, returned(gradient), "a gradient from the op's rule")
+            gradient = cotangent_for(value, returned(leaf), "a gradient from the op's rule")
             if stray := in_order(gradient.free.difference(batch, indices)):
                 raise gradient.site.error(ShapeError, f"a gradient still has the free index {stray[0].name}")
-            over = tuple(axis for axis in self.indices if axis not in like.free)
-            axes = (*batch, *steps, *in_order(like.free), *gradient.axes)
-            return ranges.reduction(axes, over, "add", gradient.expr, spans)
+            return gradient
 
-        return list(map(closed, gradients, inputs, self.inputs))
+        return list(map(checked, self._leaves(given), inputs))
 
     def _leaves(self, gradients: Any) -> list[Any]:
         """One for each leaf of the inputs. The gradient of an only input need not be in a tuple."""

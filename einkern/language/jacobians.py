@@ -5,7 +5,7 @@ from typing import Any
 
 from einkern.errors import TraceError
 from einkern.ir import build
-from einkern.language import extents, gradients, tree
+from einkern.language import gradients, tree
 from einkern.language.binding import tensor
 from einkern.language.operands import lift, subscripts_of
 from einkern.language.sites import error, relay
@@ -16,10 +16,7 @@ def jacobian(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], argnums: Any, has_aux: bool
 ) -> Any:
     """The structure of the result, with that of the arguments at each leaf. Each block has the result's axes first."""
-    given = [extents.constant(number, "argnums") for number in extents.several(argnums)]
-    if not all(-len(args) <= number < len(args) for number in given):
-        raise error(TraceError, f"argnums={argnums} needs more than the {len(args)} positional arguments given")
-    places = [number % len(args) for number in given]
+    places = gradients.places_of(argnums, args)
     primals = {place: args[place] for place in places}
     _require_floats(primals, "with respect to")
 

@@ -86,10 +86,10 @@ def nonzero(x: Any, *, size: Any, fill_value: Any = 0) -> tuple[Value, ...]:
 
 
 def _first(x: Any, axis: int | None, descending: bool, count: Extent | None) -> tuple[Value, Value]:
-    value, descending = (
-        lift(x),
-        bool(extents.constant(descending, "the direction of a sort") if isinstance(descending, Value) else descending),
-    )
+    value = lift(x)
+    if isinstance(descending, Value):
+        descending = extents.constant(descending, "the direction of a sort")
+    descending = bool(descending)
     if axis is None:
         value, axis = value.flatten(), 0
     along = extents.position(axis, value.ndim)

@@ -104,15 +104,13 @@ def with_every_limit(roots: Sequence[Tensor]) -> tuple[Tensor, ...]:
     late = {axis: span.valid for axis, span in spans.items() if not is_circular(span)}
 
     def rule(node: Node, original: Node) -> Node | None:
-        if (
-            not (isinstance(node, Within) and isinstance(original, Within))
-            or late.get(node.axis, original.valid) is original.valid
-        ):
+        if not (isinstance(node, Within) and isinstance(original, Within)):
             return None
-        is_plain = original.length is spans[node.axis].length and original.valid in traverse.subexpressions(
-            late[node.axis], build.TRUE
-        )
-        return Within(node.axis, node.start, node.length, late[node.axis], node.term) if is_plain else None
+        valid = late.get(node.axis, original.valid)
+        if valid is original.valid or original.length is not spans[node.axis].length:
+            return None
+        is_plain = original.valid in traverse.subexpressions(valid, build.TRUE)
+        return Within(node.axis, node.start, node.length, valid, node.term) if is_plain else None
 
     return traverse.rewrite(roots, rule) if late else tuple(roots)
 

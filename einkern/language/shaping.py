@@ -217,6 +217,8 @@ def _complete(value: Value, wanted: Sequence[Extent]) -> tuple[Extent, ...]:
             have.remove(size)
             given.remove(size)
     total, part = extents.count(have), extents.count(given)
+    if -1 in wanted and (rest := affine.cancelled(total, part)) is not None:
+        total, part = rest, 1
     valid = all(size >= -1 for size in wanted if isinstance(size, int))
     if valid and -1 not in wanted and extents.agree(total, part):
         return tuple(wanted)

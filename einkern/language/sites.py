@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from einkern.errors import EinkernError, InternalError, TraceError
@@ -32,14 +33,20 @@ class Site(NamedTuple):
 
 
 def here() -> Site:
-    """The innermost line now running that belongs to neither einkern nor a library that called back into it."""
-    frame = sys._getframe(1)
+    """The user's line that is now running."""
+    frame = users_frame()
+    return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_frame() -> FrameType:
+    """The innermost that belongs to neither einkern nor a library that called back into it."""
+    frame = sys._getframe(2)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
         or frame.f_globals.get("__name__", "").startswith(("numpy.", "torch.", "contextlib"))
     ):
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+    return frame
 
 
 def error(kind: type[E], message: str) -> E:

@@ -127,9 +127,8 @@ def _write(
     running = x.trace.is_running
     chosen = [dim for dim, at in enumerate(places) if not isinstance(at, Axis)]
     if is_masked := bool(chosen) and bool(running.axes) and running.axes <= set(outer):
-        places[chosen[0]] = build.where(
-            running, places[chosen[0]], affine.index(-1)
-        )  # cheaper than a copy of the carry
+        # Cheaper than a copy of the carry.
+        places[chosen[0]] = build.where(running, places[chosen[0]], affine.index(-1))
     if any(axis.is_ragged for axis in outer):
         return x.like(_by_searching(x, outer, points, places, combiner, term), free=frozenset(outer))
     initial, is_half = x.expr, x.element.is_half and isinstance(stored(x, x.element), Load)

@@ -84,8 +84,8 @@ class Value:
         self.trace = context.current()
         self.scope = self.trace.scope
         self.site = here()
-        self.trace.values += 1
-        limits.require_nodes(self.trace.values)
+        self.trace.made.append(expr)
+        limits.require_nodes(len(self.trace.made))
         limits.require_rank(len(extents) + len(free))
 
     @property

@@ -218,6 +218,7 @@ fill:
   %borrows = load i1, ptr %launcher->borrows_threads
   store ptr @launch, ptr %team->launch
   store ptr @may_go_on, ptr %team->may_go_on
+  store i64 %threads, ptr %team->threads
   store i64 0, ptr %team->next_poll
   store i64 %scratch_bytes, ptr %team->scratch_bytes
   store ptr %chosen, ptr %team->pool

@@ -6,7 +6,7 @@ import json
 from typing import NamedTuple
 
 from einkern.ir.formulas import Formula, spell
-from einkern.ir.loops import Plan, Repeat, kernels_of
+from einkern.ir.loops import Plan, Repeat, is_parallel
 
 
 class Image(NamedTuple):
@@ -27,7 +27,7 @@ class Image(NamedTuple):
             spell(plan.scratch_bytes, plan.symbols),
             plan.frozen_bytes,
             hazards=tuple((*pair, same_view) for pair, same_view in plan.hazards.items()),
-            parallel=any(kernel.parallel for kernel in kernels_of(steps)),
+            parallel=is_parallel(steps),
             repeats=any(isinstance(step, Repeat) for step in steps),
         )
 

@@ -101,12 +101,13 @@ class Pool(ctypes.Structure):
 
 
 class Team(ctypes.Structure):
-    """The threads of one call. Generated code knows the first three fields."""
+    """The threads of one call. Generated code knows the first four fields."""
 
     _fields_ = (
         ("launch", c_void_p),
         ("scratch", c_void_p),
         ("may_go_on", c_void_p),
+        ("threads", c_int64),
         ("scratch_bytes", c_int64),
         ("pool", c_void_p),
         ("next_poll", c_int64),  # when to look for a signal: 0 before the first look, and -1 if one raised

@@ -11,7 +11,8 @@ typedef struct Team Team;
 typedef void Kernel(void** frame, void* scratch, int64_t task);
 struct Team {
   void (*launch)(Team*, Kernel*, void** frame, int64_t tasks);
-  void* scratch;
+  void *scratch, *may_go_on;
+  int64_t threads;
 };
 
 void einkern_run(void** frame, Team* team);
@@ -32,6 +33,6 @@ int main(int count, char** words) {
     frame[slot++] = array;
   }
   frame[slot] = allocate(words[1]);
-  einkern_run(frame, &(Team){launch, allocate(words[2])});
+  einkern_run(frame, &(Team){launch, allocate(words[2]), NULL, 1});
   return 0;
 }

@@ -41,7 +41,7 @@ def load(plan, target):
     def run(*args):
         cells = [arg if isinstance(arg, int) else arg.ctypes.data for arg in (*args, workspace, frozen)]
         frame = np.array(cells + [0] * 16, np.int64)
-        team = np.array([ctypes.cast(launch, _ADDRESS).value, scratch.ctypes.data], np.int64)
+        team = np.array([ctypes.cast(launch, _ADDRESS).value, scratch.ctypes.data, 0, 1], np.int64)
         for entry in ("einkern_prepare", "einkern_run"):
             ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS)(library[entry])(frame.ctypes.data, team.ctypes.data)
 

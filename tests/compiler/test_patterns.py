@@ -264,8 +264,9 @@ def test_a_broadcast_operand_that_jumps_is_copied_in_rows(machine):
 
 
 def test_a_broadcast_operand_is_copied_only_if_it_jumps():
-    assert explained(lambda a, b: a.T @ b, (911, 1013), (911, 877)).explain().count("= pack") == 2
-    assert explained(lambda a, b: a @ b, (1013, 911), (911, 877)).explain().count("= pack") == 1
+    transposed = explained(lambda a, b: a.T @ b, (911, 1013), (911, 877))
+    plain = explained(lambda a, b: a @ b, (1013, 911), (911, 877))
+    assert [each.explain().count("= pack") for each in (transposed, plain)] == [2, 1]
 
 
 def test_small_groups_of_long_rows_are_normalised_in_one_kernel():

@@ -14,6 +14,7 @@ import pytest
 from fuzz import checks, irregular_checks
 from fuzz.irregular import irregular_program
 from fuzz.machines import CPUS, verify_passes
+from fuzz.pairs import pair_program
 from fuzz.workers import outcomes
 from fuzz.writer import random_program
 from gpu_checks import allocate_exactly
@@ -65,9 +66,10 @@ def search(check, title, program_of, seeds, jobs, seconds):
     default=None,
     help="Programs with ranges, indexed writes, sorts or while loops.  [default: every third seed from a million]",
 )
+@click.option("--pairs", is_flag=True, help="Only attention-like programs, which PyTorch's twin cannot run.")
 @click.option("--jobs", default=ek.get_num_threads(), help="Processes.")
 @click.option("--seconds", default=120, help="CPU time after which a program counts as hung.")
-def main(machines, first, count, dynamic, irregular, jobs, seconds):
+def main(machines, first, count, dynamic, irregular, pairs, jobs, seconds):
     """Checks random programs on each of MACHINES, or on all of them.
 
     Compiled code is compared with the interpreter, and the interpreter with PyTorch. The GPU is the stand-in.
@@ -76,10 +78,10 @@ def main(machines, first, count, dynamic, irregular, jobs, seconds):
     failed = []
 
     def is_irregular(seed):
-        return seed >= FIRST_MIXED_SEED and seed % 3 == 2 if irregular is None else irregular
+        return not pairs and seed >= FIRST_MIXED_SEED and seed % 3 == 2 if irregular is None else irregular
 
     def program_of(seed):
-        write = irregular_program if is_irregular(seed) else random_program
+        write = pair_program if pairs else irregular_program if is_irregular(seed) else random_program
         return write(seed, seed % 5 == 4 if dynamic is None else dynamic)
 
     def check(name, seed):

@@ -85,7 +85,7 @@ def _sum(x, counts):
 
 def _prod(x, counts):
     """By halves, whose derivatives of every order are right at zeros."""
-    x = torch.where(counts, x, 1)
+    x = torch.where(counts, x if x.is_floating_point() else x.long(), 1)  # as torch.prod widens
     while x.shape[-1] > 1:
         x = torch.nn.functional.pad(x, [0, x.shape[-1] % 2], value=1)
         x = x[..., ::2] * x[..., 1::2]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from verifier import verify
 
+from einkern.autodiff import chunks, loops
 from einkern.compiler import costs, pipeline
 from einkern.runtime import targets
 
@@ -28,10 +29,15 @@ TINY_COSTS = {
     "MOST_BINS": 5,
     "BIN_ELEMENTS": 256,
     "SWEPT_ROWS": 8,
+    "MOST_SWEPT_ROWS": 8,
     "FEWEST_SWEPT_ROWS": 4,
     "GROUPED_ROWS": 2,
     "SWEPT_WASTE": 4,
     "SWEPT_POINTS": 64,
+    "SWEPT_ELEMENTS": 64,
+    "SWEPT_GROWTH": 0.25,
+    "MASKED_GROWTH": 0.1,
+    "SWEPT_COLUMNS": 6,
     "COUNTED_SORT": 4,
     "FILTERED_SORT": 1,
     "SELECTED_KEYS": 2,
@@ -71,6 +77,9 @@ def _tiny(patch):
     _host_with(patch, l1_bytes=256, l2_bytes=2048, l3_bytes=4096)
     for name, value in TINY_COSTS.items():
         patch.setattr(costs, name, value)
+    patch.setattr(chunks, "SMALL", 8)
+    patch.setattr(chunks, "SHORTEST", 3)
+    patch.setattr(loops, "LONG_SUM", 2)
 
 
 _LOWER = [name for name in ("x86-64-v2", "x86-64-v3") if not targets.missing_features(targets.target_named(name))]

@@ -26,7 +26,7 @@ PATHS = {
     "counted sort": (ordering, "sort_by_counting"),
     "selected keys": (ordering, "sort_by_selection"),
     "filtered sort": (sorts, "Stage"),
-    "swept ranges": (hulls.Hull, "sweep"),
+    "swept ranges": (hulls.RangeHull, "masked"),
     "grouped rows": (grouping, "_grouped"),
     "recurrence": (recurrences, "_as_recurrence"),
 }

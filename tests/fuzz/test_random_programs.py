@@ -5,6 +5,7 @@ import os
 import pytest
 from fuzz.checks import check_interpreter, check_on_cpu, check_repeated
 from fuzz.machines import CPUS
+from fuzz.pairs import pair_program
 from fuzz.writer import programs, random_program
 from hypothesis import HealthCheck, given, settings
 
@@ -19,6 +20,14 @@ SETTINGS = settings(derandomize=not SEARCH, deadline=None, database=None, suppre
 def test_compiled_code_agrees_with_the_interpreter(machine, seed, monkeypatch):
     CPUS[machine](monkeypatch)
     program = random_program(seed, dynamic=seed % 5 == 4)
+    print(program)
+    check_on_cpu(program)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_attention_like_program(seed, monkeypatch):
+    CPUS["tiny"](monkeypatch)
+    program = pair_program(seed, dynamic=seed % 5 == 4)
     print(program)
     check_on_cpu(program)
 

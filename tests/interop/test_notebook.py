@@ -19,16 +19,16 @@ def test_the_html_holds_the_plan_and_the_code():
     assert all(line in text for line in compiled.explain().splitlines())
     assert compiled.source in text
     assert html.escape("<lambda>") in page
-    assert page.count("<details") == len(compiled.kernels) + 1
+    assert page.count("<details") == len(compiled.kernels) + 2
 
 
 def test_bench_has_a_row_for_each_kernel(capsys):
     x = torch.ones(256, 256)
     timings = ek.bench(layers, x, x)
-    header, *rows, total = capsys.readouterr().out.splitlines()
+    header, *rows, total = capsys.readouterr().out.partition("largest temporaries")[0].splitlines()
     names = [kernel.name for kernel in layers.compile(x, x).kernels]
     assert [timing.name for timing in timings] == [row.split()[1] for row in rows] == names
-    assert header.split()[1:] == ["ms", "GFLOP/s", "GB/s"] and total.startswith("total")
+    assert header.split()[1:] == ["ms", "GFLOP/s", "GB/s", "launches", "source"] and total.startswith("total")
     assert 4 * 256**3 <= sum(timing.flops for timing in timings) <= 4.1 * 256**3
     assert all(timing.seconds > 0 and timing.traffic >= x.nbytes for timing in timings)
 

@@ -70,6 +70,7 @@ def test_the_derivative_broadcasts_and_spares_a_branch_not_taken():
     root = ek.scalar(lambda x: math.sqrt(x), derivative=lambda x: 0.5 / math.sqrt(x))
     slope = ek.grad(lambda x: ek.sum(ek.where(x > 0, root(x), x)))
     assert slope(np.array([-1, 4], "float32")).tolist() == [1, 0.25]
+    assert ek.jvp(lambda x: ek.where(x > 0, root(x), x), (np.float32([-1, 4]),), (2.0,))[1].tolist() == [2, 0.5]
     x = torch.tensor([1.5, 2.0], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: power(x, torch.tensor([[2], [3]])), x)
 

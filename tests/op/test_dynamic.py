@@ -313,6 +313,27 @@ def test_the_gradient_of_a_shifted_read_is_no_scatter(read):
         np.testing.assert_allclose(dynamic(normal(size, 3)), slope.reference(normal(size, 3)), atol=1e-5)
 
 
+def test_a_dynamic_extent_cancels_from_the_size_that_reshape_works_out(builds):
+    @ek.op(dynamic={"x": (0, 1)})
+    def op(x, w):
+        return (x.reshape(-1, 3) @ w).reshape(*x.shape[:2], -1) + w[0]
+
+    w = normal(3, 5)
+    for x in (normal(2, 7, 3), normal(4, 1, 3)):
+        np.testing.assert_allclose(op(x, w), x @ w + w[0], atol=1e-5)
+    assert builds() == 1
+
+
+def test_a_sum_of_no_terms_is_zero_whatever_divides_them():
+    @ek.op(dynamic={"v": (0,)})
+    def op(w, v):
+        i, j, e = ek.indices("i j e")
+        return ek.tensor((i, e), ek.sum(w[i, j] / ek.sum(w[i, j], over=j) * v[j, e], over=j))
+
+    np.testing.assert_allclose(op(np.ones((8, 5)), np.ones((5, 16))), 1)
+    np.testing.assert_array_equal(op(np.ones((8, 0)), np.ones((0, 16))), np.zeros((8, 16)), strict=True)
+
+
 def test_no_task_of_attention_projects_the_whole_sequence():
     def attention(x, w):
         q, k, v = ((x @ part).reshape(*x.shape[:2], 6, -1).swapaxes(1, 2) for part in w)

@@ -5,7 +5,7 @@ The module exports `einkern_run` and `einkern_prepare`, both `void (ptr frame, p
 - `frame` is an array of 8-byte cells: the arrays' addresses, the symbols, the workspace's address, and that of frozen
   memory.
 - `team` starts with `void (*launch)(team, kernel, arguments, i64 tasks)` and the calling thread's scratch address.
-  Then comes `i1 (*may_go_on)(team)`, which a while loop asks at each step.
+  Then comes `i1 (*may_go_on)(team)`, which a while loop asks at each step, and the number of threads.
 - A kernel is `void (ptr arguments, ptr scratch, i64 task)`. Its arguments are a cell for each buffer and symbol.
 """
 
@@ -17,17 +17,17 @@ from einkern.codegen.cpu import externals, memory
 from einkern.codegen.cpu.body import Body, Input
 from einkern.codegen.cpu.function import Externals, Function
 from einkern.codegen.cpu.values import Value, comment, constant, identifier
-from einkern.ir import affine, traverse
-from einkern.ir.loops import Buffer, Kernel, Plan, Step
-from einkern.ir.nodes import Expr
+from einkern.ir import affine, build, traverse
+from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
+from einkern.ir.nodes import Expr, Symbol
 from einkern.ir.target import Target
 
 CLOCKS = "einkern_clocks"
 
 _TIMER = f"""declare i32 @clock_gettime(i32, ptr)
 
-; Called with -1 before a launch and 1 after it.
-define internal void @clock(ptr %clock, i64 %sign) {{
+; Called with -1 before a launch and 1 after it. Threads that run chains side by side each add their share.
+define internal void @clock(ptr %clock, i64 %sign, i64 %sharers) {{
   %time = alloca [2 x i64]
   call i32 @clock_gettime(i32 {time.CLOCK_MONOTONIC}, ptr %time)
   %both = load [2 x i64], ptr %time
@@ -35,16 +35,32 @@ define internal void @clock(ptr %clock, i64 %sign) {{
   %fraction = extractvalue [2 x i64] %both, 1
   %whole = mul i64 %seconds, 1000000000
   %now = add i64 %whole, %fraction
-  %signed = mul i64 %now, %sign
+  %share = udiv i64 %now, %sharers
+  %signed = mul i64 %share, %sign
   %is_after = icmp sgt i64 %sign, 0
   %launches = zext i1 %is_after to i64
-  %first = insertelement <2 x i64> poison, i64 %signed, i64 0
-  %change = insertelement <2 x i64> %first, i64 %launches, i64 1
-  %before = load <2 x i64>, ptr %clock
-  %after = add <2 x i64> %before, %change
-  store <2 x i64> %after, ptr %clock
+  %count = getelementptr i64, ptr %clock, i64 1
+  atomicrmw add ptr %clock, i64 %signed monotonic
+  atomicrmw add ptr %count, i64 %launches monotonic
   ret void
 }}"""
+
+
+# A launch within a chain that has a thread to itself. It gets that thread's scratch address in place of a team.
+_IN_TURN = """define internal void @in_turn(ptr %scratch, ptr %kernel, ptr %arguments, i64 %tasks) #0 {
+entry:
+  br label %test
+test:
+  %task = phi i64 [0, %entry], [%next, %run]
+  %any = icmp slt i64 %task, %tasks
+  br i1 %any, label %run, label %done
+run:
+  call void %kernel(ptr %arguments, ptr %scratch, i64 %task)
+  %next = add i64 %task, 1
+  br label %test
+done:
+  ret void
+}"""
 
 
 def emit_module(plan: Plan, target: Target, timed: bool = False) -> str:
@@ -59,11 +75,14 @@ class _Module:
         self._kernels: dict[int, tuple[str, list[Input]]] = {}  # the name and parameters, by the identity of the body
         self._functions: dict[str, tuple[str, str]] = {}  # the name and comments, by the rest of the text
         self._launches = self._most_arguments = 0
+        self._chains: list[str] = []  # the function for each loop that has them
+        self._is_in_chain = False
 
     def text(self) -> str:
         parts = [f'target triple = "{self._target.triple}"']
         parts += [self._entry("einkern_run", self._plan.steps), self._entry("einkern_prepare", self._plan.prepare)]
         parts += [notes + text.replace("@(", f"@{name}(", 1) for text, (name, notes) in self._functions.items()]
+        parts += [*self._chains, _IN_TURN] if self._chains else []
         width = 8 * self._target.vector_bytes
         parts += [
             memory.ZEROS,
@@ -81,31 +100,77 @@ class _Module:
         if steps:
             f.do("%launch = load ptr, ptr %team")
             f.do(f"%scratch = load ptr, {_cell(f, '%team', 1)}")
+            f.do("%sharers = add i64 1, 0")
         cells = enumerate(self._plan.symbols, self._plan.arrays)
         self._steps(f, steps, {symbol: f.let(f"load i64, {_cell(f, '%frame', at)}", "i64") for at, symbol in cells})
         f.begin("interrupted")
-        lines = [f"  %arguments = alloca i64, i64 {self._most_arguments + 1}, align 64", *f.region.lines]
-        return _definition(f"void @{name}(ptr %frame, ptr %team) #1", lines)
+        return self._driver(f"void @{name}(ptr %frame, ptr %team)", f)
+
+    def _driver(self, head: str, f: Function) -> str:
+        arguments = f"  %arguments = alloca i64, i64 {self._most_arguments + 1}, align 64"
+        return _definition(f"{head} #1", [arguments, *f.region.lines])
 
     def _steps(self, f: Function, steps: tuple[Step, ...], symbols: dict[Expr, Value]) -> None:
         for step in steps:
             if isinstance(step, Kernel):
                 with self._timing(f), self._unless_in_place(f, step):
                     self._launch(f, step, dict(symbols) if step.copies else symbols)
-                continue
-            with f.loop("step", constant(0, "i64"), self._count(f, step.times, symbols), {}, True) as counter:
-                inner, done = symbols | {step.symbol: counter}, f.fresh("stopped")
-                if step.running:
-                    f.leave_unless(
-                        f.compare("ne", f.let(f"load i8, {self._address(f, step.running, inner)}", "i8"), 0), done
-                    )
-                    poll = f.let(f"load ptr, {_cell(f, '%team', 2)}", "ptr")
-                    f.leave_unless(f.let(f"call i1 {poll.name}(ptr %team)", "i1"), "interrupted")
-                for symbol, buffer in step.sizes:
-                    inner[symbol] = f.let(f"load i64, {self._address(f, buffer, inner)}", "i64")
-                self._steps(f, step.steps, inner)
-            if step.running:
-                f.begin(done)
+            elif step.chain and not self._is_in_chain:
+                self._launch_chains(f, step, step.chain, symbols)
+            else:
+                self._repeat(f, step, constant(0, "i64"), self._count(f, step.times, symbols), symbols)
+
+    def _repeat(self, f: Function, loop: Repeat, start: Value, stop: Value, symbols: dict[Expr, Value]) -> None:
+        with f.loop("step", start, stop, {}, True) as counter:
+            inner, done = symbols | {loop.symbol: counter}, f.fresh("stopped")
+            if loop.running:
+                f.leave_unless(
+                    f.compare("ne", f.let(f"load i8, {self._address(f, loop.running, inner)}", "i8"), 0), done
+                )
+            if loop.running and not self._is_in_chain:
+                poll = f.let(f"load ptr, {_cell(f, '%team', 2)}", "ptr")
+                f.leave_unless(f.let(f"call i1 {poll.name}(ptr %team)", "i1"), "interrupted")
+            for symbol, buffer in loop.sizes:
+                inner[symbol] = f.let(f"load i64, {self._address(f, buffer, inner)}", "i64")
+            self._steps(f, loop.steps, inner)
+        if loop.running:
+            f.begin(done)
+
+    def _launch_chains(self, f: Function, loop: Repeat, length: Expr, symbols: dict[Expr, Value]) -> None:
+        """Each chain is a task, unless that would leave a fifth of the threads idle: then they share its kernels."""
+        given = [symbol for symbol in symbols if isinstance(symbol, Symbol)]
+        name = self._define_chain(loop, length, given)
+        chains = self._count(f, build.apply("floordiv", loop.times, length), symbols)
+        threads = f.let(f"load i64, {_cell(f, '%team', 3)}", "i64")
+        rounds = f.binary("udiv", f.binary("add", chains, f.binary("sub", threads, 1)), threads)
+        is_apart = f.compare("uge", f.binary("mul", chains, 5), f.binary("mul", f.binary("mul", rounds, threads), 4))
+        sharers = f.select(is_apart, threads, constant(1, "i64"))
+        cells = [Value("%frame", "ptr"), Value("%team", "ptr"), sharers, *map(symbols.__getitem__, given)]
+        self._most_arguments = max(self._most_arguments, len(cells))
+        for at, value in enumerate(cells):
+            f.do(f"store {value}, {_cell(f, '%arguments', at)}")
+        launch = f.select(is_apart, Value("%launch", "ptr"), Value("@in_turn", "ptr"))
+        team = f.select(is_apart, Value("%team", "ptr"), Value("%scratch", "ptr"))
+        f.do(f"call void {launch.name}({team}, ptr @{name}, ptr %arguments, {chains})")
+
+    def _define_chain(self, loop: Repeat, length: Expr, given: Sequence[Symbol]) -> str:
+        """A kernel that runs one chain. `sharers` is how many threads do so at once."""
+        f, name = Function(self._target), f"chain.{len(self._chains)}"
+        for at, load in enumerate(("%frame = load ptr", "%whole = load ptr", "%sharers = load i64")):
+            f.do(f"{load}, {_cell(f, '%given', at)}")
+        f.do("%is_apart = icmp ugt i64 %sharers, 1")
+        f.do("%shared = load ptr, ptr %whole")
+        f.do("%launch = select i1 %is_apart, ptr @in_turn, ptr %shared")
+        f.do("%team = select i1 %is_apart, ptr %scratch, ptr %whole")
+        symbols: dict[Expr, Value] = {
+            symbol: f.let(f"load i64, {_cell(f, '%given', at)}", "i64") for at, symbol in enumerate(given, 3)
+        }
+        steps, self._is_in_chain = self._count(f, length, symbols), True
+        start = f.binary("mul", Value("%task", "i64"), steps)
+        self._repeat(f, loop, start, f.binary("add", start, steps), symbols)
+        self._is_in_chain = False
+        self._chains.append(self._driver(f"internal void @{name}(ptr %given, ptr %scratch, i64 %task)", f))
+        return name
 
     def _unless_in_place(self, f: Function, kernel: Kernel) -> AbstractContextManager[None]:
         if not kernel.copies:
@@ -118,10 +183,10 @@ class _Module:
         clock = f"ptr getelementptr (<2 x i64>, ptr @{CLOCKS}, i64 {self._launches})"
         self._launches += 1
         if self._timed:
-            f.do(f"call void @clock({clock}, i64 -1)")
+            f.do(f"call void @clock({clock}, i64 -1, i64 %sharers)")
         yield
         if self._timed:
-            f.do(f"call void @clock({clock}, i64 1)")
+            f.do(f"call void @clock({clock}, i64 1, i64 %sharers)")
 
     def _launch(self, f: Function, kernel: Kernel, symbols: dict[Expr, Value]) -> None:
         if id(kernel.body) not in self._kernels:
@@ -143,9 +208,12 @@ class _Module:
                 f.do(f"call void @{name}(ptr %arguments, ptr %scratch, {task})")
 
     def _address(self, f: Function, buffer: Buffer, symbols: dict[Expr, Value]) -> Value:
+        offset = affine.combine([(buffer.start, buffer.dtype.size)], 0 if buffer.space == "argument" else buffer.place)
+        if buffer.space == "chain":
+            offset = affine.combine([(offset, 1), (self._plan.scratch_bytes, 1), (self._plan.chain_bytes, -1)])
+            return f.advance(Value("%scratch", "ptr"), "i8", self._count(f, offset, symbols))
         workspace = self._plan.arrays + len(self._plan.symbols)
         cell = {"argument": buffer.place, "workspace": workspace, "frozen": workspace + 1}[buffer.space]
-        offset = affine.combine([(buffer.start, buffer.dtype.size)], 0 if buffer.space == "argument" else buffer.place)
         return f.advance(f.let(f"load ptr, {_cell(f, '%frame', cell)}", "ptr"), "i8", self._count(f, offset, symbols))
 
     def _count(self, f: Function, extent: Expr, symbols: dict[Expr, Value]) -> Value:

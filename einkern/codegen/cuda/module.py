@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from einkern.codegen.cuda.expressions import TYPES, Speller, Text, storage_type
 from einkern.codegen.cuda.helpers import HELPERS
 from einkern.ir import affine, gpu
-from einkern.ir.dtypes import INT32, INT64, DType
+from einkern.ir.dtypes import INT32, INT64, DType, counting_to
 from einkern.ir.loops import Block, Buffer, Kernel, Loop, Plan, Statement, Store, When, kernels_of
 from einkern.ir.nodes import Axis, Expr, Symbol
 
@@ -125,7 +125,7 @@ class _KernelPrinter:
             self._line(move)
 
     def _count(self, variable: Axis | Symbol, start: str, stop: str, body: Block) -> None:
-        dtype = INT32 if variable.bounds[1] < INT32.limits[1] else INT64
+        dtype = counting_to(variable.bounds[1])
         with self._scope():
             name = self._declare(variable, dtype)
             self._braces(f"for ({TYPES[dtype.name]} {name} = {start}; {name} < {stop}; ++{name})", body)

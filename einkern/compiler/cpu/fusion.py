@@ -20,7 +20,7 @@ from einkern.compiler.measures import elements, known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import traverse
-from einkern.ir.nodes import Tensor, While
+from einkern.ir.nodes import Sweep, Tensor, While
 
 Item: TypeAlias = Group | ScanLoop[Group]
 
@@ -76,12 +76,12 @@ class _Fuser:
 
     def _loop(self, loop: ScanLoop[Nest]) -> Item:
         cycle = ScanLoop(loop.scan, _Fuser(self.blocker, set()).run(loop.body))
-        whole = None if isinstance(loop.scan, While) else as_one_group(loop)
+        whole = None if isinstance(loop.scan, While | Sweep) else as_one_group(loop)
         if whole is None:
             return cycle
         whole = self.blocker.best(whole)
         steps, each = known(loop.scan.length), sum(group.cycles for group in leaves_of(cycle.body))
-        return whole if whole.cycles < costs.FUSION_BIAS * steps * each else cycle
+        return whole if whole.cycles < costs.SCAN_BIAS * steps * each else cycle
 
     def _place(self, nest: Nest) -> list[int]:
         """Returns the kernels that it went to."""

@@ -92,7 +92,7 @@ class Microkernel:
             (needed, *_) = vectors.evaluate(may_use(value, total, vectors.local))
             statements, totals = _Accumulation(self, nest.reduction, vectors, starts).run(values, needed)
             vectors.define(total, totals)
-        elif nest.colliding is not None:
+        if nest.colliding is not None:
             guard = build.inside(subscripts, nest.tensor.shape)
             is_whole = vectors.local.isdisjoint(guard.axes)  # the tile lands, or is dropped, as one
             lands, guard = (vectors.evaluate(guard)[0], build.TRUE) if is_whole else (build.TRUE, guard)
@@ -192,9 +192,8 @@ class _Accumulation:
         for axis in (axis for axis in reversed(reduction.over) if axis is not self.tap):
             size = tile.size(axis)
             count = length(axis) // size if is_static(axis) else max(length(axis) // size, 2 * limit)
-            count = (
-                max(count, limit * measures.LONGEST_SUM**3) if axis.is_ragged else count
-            )  # no pass cuts a long one for it
+            if axis.is_ragged:  # no pass cuts a long one for it
+                count = max(count, limit * measures.LONGEST_SUM**3)
             level = _Level(axis, size, count)
             while blocked and chain * level.count > 3 * limit // 2:
                 if 4 * chain < limit:

@@ -13,7 +13,18 @@ from einkern.compiler.cpu.sorting import sorting_cycles
 from einkern.compiler.cpu.tiling import choose_tiles, searches_for
 from einkern.compiler.explain import outline
 from einkern.compiler.layouts import Layout, Storage
-from einkern.compiler.measures import elements, has_reuse, instructions, known, length, size_in_bytes, volume
+from einkern.compiler.measures import (
+    distinct_axes,
+    elements,
+    has_reuse,
+    instructions,
+    known,
+    length,
+    origin_of,
+    size_in_bytes,
+    total_instructions,
+    volume,
+)
 from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.packing import Form, Operand, find_operands
 from einkern.compiler.passes import Distinct
@@ -23,7 +34,7 @@ from einkern.compiler.schedule import Schedule, Tiling
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.canonical import Canonical, canonical
-from einkern.ir.nodes import Axis, Expr, Load, Program, Scan, Stage, Tensor
+from einkern.ir.nodes import Axis, Expr, Load, Program, Scan, Scatter, Stage, Sweep, Tensor, Within
 from einkern.ir.target import Target
 
 
@@ -32,18 +43,30 @@ class Planner(Sequencer):
         super().__init__(program)
         self.target, self.schedule = target, schedule
         self.packs: dict[tuple[Canonical, bool, int], Stage] = {}
-        self.transposed: dict[Tensor, Stage] = {}
+        self.transposed: dict[tuple[Tensor, tuple[int, ...]], Stage] = {}
 
     def is_worth_finishing(self, stage: Stage, inner: Stage) -> bool:
         varying = [node for node in traverse.subexpressions(stage.body) if 2 * volume(node.axes) > elements(stage)]
         is_light = sum(map(instructions, varying)) <= costs.LONGEST_EPILOGUE
         return is_light or not has_reuse(inner.body, inner.axes + inner.over)
 
+    def finished_by(self, scatter: Scatter) -> Load | None:
+        """A contraction that is added to a block of a larger tensor, and reads no other scatter or state."""
+        if set(scatter.over) != set(distinct_axes(scatter)) or any(at.reads for at in scatter.subscripts):
+            return None
+        for load in () if isinstance(scatter.body, Within) else traverse.loads(scatter.body):
+            inner = load.tensor
+            if self.can_finish(scatter, scatter.over, load) and (nest := self.nests.get(inner)) and not nest.stops:
+                is_apart = origin_of(scatter) not in {load.tensor for load in nest.loads}
+                return load if nest.reuses and is_apart and total_instructions(scatter.body) <= 2 else None
+        return None
+
     def add(self, nest: Nest, scope: Scan | None, fixed: Tile | None = None) -> None:
         """Tiles `nest`, and appends it after the nests that pack its operands."""
         storage, nest = self.storage, stopping_early(nest)
         if scope:
             nest = nest.replacing({load: self._step_first(load, scope) for load in nest.loads})
+        nest = nest.replacing({load: new for load in nest.loads if (new := self._rows_gathered(load)) is not load})
         if (nest.whole or not nest.movable) and not storage.is_settled(nest.tensor):
             storage.layouts[nest.tensor] = storage.layout(nest.tensor)
         if nest.whole:
@@ -55,7 +78,8 @@ class Planner(Sequencer):
             )
         operands = [self._operands(nest, nest.value, nest.axes)]
         if nest.reduction:
-            operands.append(self._operands(nest, nest.reduction.body, nest.axes + nest.over))
+            terms = self._operands(nest, nest.reduction.body, nest.axes + nest.over)
+            operands.append([self._hoisted(each, scope) if scope and nest.reuses else each for each in terms])
         listed = [operand for part in operands for operand in part]
 
         def options(every: bool) -> Iterator[Tiling]:
@@ -63,7 +87,7 @@ class Planner(Sequencer):
                 trial = Storage(storage.outputs, {**storage.layouts, **self._settled(tiled)}, storage.frozen)
                 yield Tiling.of(_order_loops(tiled, trial), nest, map(listed.index, packed))
 
-        digest = canonical((nest, fixed), storage.describe).digest
+        digest = canonical((nest, fixed, *(each.steps for each in listed if each.steps > 1)), storage.describe).digest
         tiling = self.schedule.decide(digest, lambda: outline(nest), options)
         tiled = tiling.apply(nest)
         storage.layouts |= self._settled(replace(nest, tile=tiled.tile))
@@ -85,11 +109,36 @@ class Planner(Sequencer):
             return load
         if 2 * volume(load.axes) * known(scan.length) < elements(tensor):
             return load
-        if tensor not in self.transposed:
-            copy = self.transposed[tensor] = Distinct.like(build.copy_of(tensor))
-            self.storage.layouts[copy] = Layout((order[-1], *order[:-1]))
+        return self._reordered(load, (order[-1], *order[:-1]))
+
+    def _rows_gathered(self, load: Load) -> Expr:
+        """A gather that takes the same places from many planes reads a copy in which those elements are a row."""
+        tensor, subscripts = load.tensor, load.subscripts
+        order = self.storage.layout(tensor).order
+        if not order or not (subscripts[order[-1]].reads and subscripts[order[-1]].axes) or ranges.is_ragged(tensor):
+            return load
+        if (
+            tensor in self.homes
+            or size_in_bytes(tensor) < self.target.l1_bytes
+            or volume(load.axes) < elements(tensor) / 2
+        ):
+            return load
+        planes = [
+            dim
+            for dim, at in enumerate(subscripts)
+            if isinstance(at, Axis) and sum(at in other.axes for other in subscripts) == 1
+            if length(at) >= costs.STEP_WIDTH and not at.is_ragged
+        ]
+        dim = max(planes, key=lambda dim: known(tensor.shape[dim]), default=None)
+        return load if dim is None else self._reordered(load, (*(other for other in order if other != dim), dim))
+
+    def _reordered(self, load: Load, order: tuple[int, ...]) -> Expr:
+        tensor = load.tensor
+        if (tensor, order) not in self.transposed:
+            copy = self.transposed[tensor, order] = Distinct.like(build.copy_of(tensor))
+            self.storage.layouts[copy] = Layout(order)
             self.add(Nest(copy, copy.axes, copy.axes, copy.body, role="pack"), self.scopes.of(tensor))
-        return build.load(self.transposed[tensor], load.subscripts, load.guarded)
+        return build.load(self.transposed[tensor, order], load.subscripts, load.guarded)
 
     def _operands(self, nest: Nest, root: Expr, axes: tuple[Axis, ...]) -> list[Operand]:
         constants: set[Expr] = set()
@@ -98,6 +147,11 @@ class Planner(Sequencer):
             constants = {node for node in self.constants(root) if node.reads and volume(node.axes) <= largest}
         operands = find_operands(root, axes, constants)
         return [operand for operand in operands if nest.role != "pack" or operand.value is not root]
+
+    def _hoisted(self, operand: Operand, scan: Scan) -> Operand:
+        """A sweep is there to save memory, so it keeps no copies of whole operands for this reason."""
+        is_invariant = self.scopes.of(operand.value) is not scan and not isinstance(scan, Sweep)
+        return replace(operand, steps=min(max(known(scan.length), 1), costs.ROW_REUSE)) if is_invariant else operand
 
     def _pack(self, operand: Operand, reader: Nest) -> Expr:
         """Adds a nest that stores `operand` in the order in which `reader` goes through it; returns its load."""

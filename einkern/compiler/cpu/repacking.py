@@ -7,6 +7,7 @@ from einkern.compiler.nests import Nest, Tile
 from einkern.compiler.packing import Operand
 from einkern.ir import affine, traverse
 from einkern.ir.loops import ALIGNMENT
+from einkern.ir.nodes import Load
 from einkern.ir.target import Target
 
 
@@ -38,15 +39,26 @@ def jumps(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Ta
 
 
 def is_better_copied(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Target) -> bool:
-    reuse = volume(nest.axes + nest.over) // operand.footprint
+    reuse = volume(nest.axes + nest.over) // operand.footprint * operand.steps
     if takes_panel(operand, nest, tile):
-        return reuse >= costs.PANEL_REUSE or is_prepared(operand, nest, storage)
+        is_worth_it = reuse >= costs.PANEL_REUSE and not _is_compact(operand, nest, tile, storage, target)
+        return is_worth_it or is_prepared(operand, nest, storage)
     return reuse >= costs.ROW_REUSE and jumps(operand, nest, tile, storage, target)
+
+
+def _is_compact(operand: Operand, nest: Nest, tile: Tile, storage: Storage, target: Target) -> bool:
+    """Whether all the rows that one reduction goes through lie within a stretch that the first cache holds."""
+    load = operand.value
+    if not isinstance(load, Load) or load.guarded or len(nest.over) != 1 or not tile.vector:
+        return False
+    offset = storage.offset(load.tensor, load.subscripts)
+    across, down = (affine.coefficient(offset, axis) for axis in (tile.vector, nest.over[0]))
+    return across == 1 and down is not None and abs(down) * volume(nest.over) * load.dtype.size <= target.l1_bytes
 
 
 def copying_cycles(operand: Operand, nest: Nest, tile: Tile, storage: Storage) -> float:
     each = costs.COPY if tile.vector in operand.value.axes else costs.TRANSPOSING_COPY
-    return 0.0 if is_prepared(operand, nest, storage) else each * operand.footprint
+    return 0.0 if is_prepared(operand, nest, storage) else each * operand.footprint / operand.steps
 
 
 def is_prepared(operand: Operand, nest: Nest, storage: Storage) -> bool:

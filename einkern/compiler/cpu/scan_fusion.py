@@ -41,7 +41,8 @@ def _links(nests: list[Nest]) -> dict[Hashable, list[Hashable]]:
     for nest in nests:
         for tensor, subscripts in ((nest.tensor, nest.subscripts), *((x.tensor, x.subscripts) for x in nest.loads)):
             for dim, subscript in enumerate(subscripts):
-                if tensor in written and isinstance(subscript, Axis) and subscript in nest.axes:
+                is_whole = isinstance(subscript, Axis) and subscript.extent == tensor.shape[dim]
+                if tensor in written and is_whole and subscript in nest.axes:
                     links[subscript].append((tensor, dim))
                     links[tensor, dim].append(subscript)
     return links

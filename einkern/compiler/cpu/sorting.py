@@ -13,7 +13,7 @@ from einkern.compiler.cpu.vectorise import Locate, Vectoriser
 from einkern.compiler.measures import ceil_div, known, length, volume
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
-from einkern.ir.dtypes import INT32, INT64
+from einkern.ir.dtypes import INT64, counting_to
 from einkern.ir.loops import Assign, Block, Fetch, Register, Store, Write
 from einkern.ir.nodes import Apply, Axis, Const, Expr, State, Tensor
 from einkern.ir.target import Target
@@ -45,7 +45,7 @@ class RadixSort:
         room = _sorted_keys(nest).bit_length() - 2  # for a table of counts that is smaller than the keys
         self.passes = 1 if bits <= min(room, _ONLY_DIGIT) else ceil_div(bits, min(max(room - 2, 6), _WIDEST_DIGIT))
         self.bits = ceil_div(bits, self.passes)
-        position = INT32 if affine.greatest(self.along.extent) < INT32.limits[1] else INT64
+        position = counting_to(affine.greatest(self.along.extent))
         self.keys, self.positions = (State(dtype, (2, self.along.extent)) for dtype in (nest.value.dtype, position))
         self.counts = State(position, (self.passes, 1 << self.bits))
         self.tables = self.keys, self.positions, self.counts

@@ -1,4 +1,4 @@
-"""A contraction leaves memory idle, so it asks, a little at each step, for what its thread's next task will pack."""
+"""A contraction leaves memory idle, so it asks, a little at each step, for what its thread's next task will read."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -40,14 +40,15 @@ class Footprint:
 
 
 def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, target: Target) -> dict[Tensor, Footprint]:
-    """What the packs of the next task read from large tensors, if `member` is the contraction to fetch it."""
+    """What the next task packs or multiplies from large tensors, if `member` is the contraction to fetch it."""
     nest = member.nest
     is_longest = member is max(group.members, key=lambda other: other.nest.cycles)
     if not (is_longest and nest.reuses and nest.tile.vector in nest.axes) or group.scan:
         return {}
     made = {other.nest.tensor for other in group.members}
     found = {}
-    for load, region in (read for other in group.members if other.nest.role == "pack" for read in other.reads):
+    readers = [other for other in group.members if other.nest.role == "pack" or other is member]
+    for load, region in (read for other in readers for read in other.reads):
         tensor, itemsize = load.tensor, load.dtype.size
         if (
             tensor in made

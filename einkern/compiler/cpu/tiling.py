@@ -157,7 +157,8 @@ class TileSearch:
     def _turns_result(self) -> bool:
         """Whether the lanes lie along the outermost axis of the result, so that each writes to a far place."""
         nest = self.nest
-        if not self.storage.is_settled(nest.tensor) or len(nest.axes) < 2:
+        is_in_loop = any(operand.steps > 1 for operand in self.operands[-1])  # whose states and records are in order
+        if not (self.storage.is_settled(nest.tensor) or is_in_loop) or len(nest.axes) < 2:
             return False
         offset = self.storage.offset(nest.tensor, nest.subscripts)
         return self.vector is max(nest.axes, key=lambda axis: abs(affine.coefficient(offset, axis) or 0))
@@ -211,7 +212,7 @@ class TileSearch:
             direct.cycles({}, self.lanes) - Work(memory={frozenset(): costs.VECTOR_LOAD}).cycles({}, self.lanes)
         )
         cost = costs.NEST + vectors * (direct.alone(self.lanes) + costs.STORE / 2)
-        cost *= not is_prepared(operand, self.nest, self.storage)
+        cost *= (not is_prepared(operand, self.nest, self.storage)) / operand.steps
         if saved <= cost:
             return False
         self.packed.append(operand)
@@ -254,4 +255,5 @@ class _PolyphaseSearch(TileSearch):
 def _reads_columns(nest: Nest) -> bool:
     """Whether a long reduction reads something only once, so that no other tile has brought its lines near."""
     points = volume(nest.axes + nest.over)
-    return volume(nest.over) >= _LONG_COLUMN and any(2 * elements(load.tensor) > points for load in nest.loads)
+    read = (min(elements(load.tensor), volume(load.axes)) for load in nest.loads)
+    return volume(nest.over) >= _LONG_COLUMN and any(2 * each > points for each in read)

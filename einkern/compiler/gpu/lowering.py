@@ -21,6 +21,7 @@ from einkern.compiler.measures import length
 from einkern.compiler.nests import Nest, tensors_of
 from einkern.compiler.passes.axes import normalise_axes
 from einkern.compiler.passes.inlining import inline_stages
+from einkern.compiler.passes.scans import sample_records
 from einkern.compiler.passes.updates import read_before_writing
 from einkern.ir import affine, traverse
 from einkern.ir.canonical import Canonical, canonical
@@ -30,6 +31,7 @@ from einkern.ir.loops import Kernel
 from einkern.ir.nodes import Array, Extent, Node, Program, Stage, Tensor
 
 GPU_PASSES = [
+    sample_records,
     arrange_for_threads,
     sort_by_network,
     inline_stages,

@@ -36,6 +36,7 @@ from einkern.ir.nodes import (
     Scanned,
     Scatter,
     Stage,
+    Sweep,
     Symbol,
     Tensor,
     While,
@@ -146,22 +147,23 @@ def normalise_axes(program: Program) -> Program:
         elif isinstance(node, Load) and isinstance(original, Load) and original.tensor in reshaped:
             return reshaped[original.tensor].load(node.subscripts, node.guarded)
         elif isinstance(original, Scan):
-            count = len(original.states)
+            nexts = dict(enumerate(original.states, len(original.states)))
+            computed = len(nexts) * isinstance(original, While | Sweep)
             pairs = enumerate(zip(original.children, node.children, strict=True))
-            return traverse.with_children(
-                original,
-                [view(*pair, n < count and isinstance(original, While), count <= n < 2 * count) for n, pair in pairs],
-            )
+            return traverse.with_children(original, [view(*pair, n < computed, nexts.get(n)) for n, pair in pairs])
         return None
 
-    def view(original: Node, tensor: Node, is_computed: bool, is_next: bool) -> Stage:
+    def view(original: Node, tensor: Node, is_computed: bool, next_of: Tensor | None) -> Stage:
         """What a scan holds keeps its shape. A next state must be computed before it is copied into place."""
         assert isinstance(tensor, Tensor)
         if isinstance(tensor, Stage) and not tensor.over:
+            origin = origin_of(tensor)
             is_view = (
-                isinstance(origin_of(tensor), Scatter | Scanned) if is_next else not total_instructions(tensor.body)
+                origin is next_of or isinstance(origin, Scatter | Scanned)
+                if next_of
+                else not total_instructions(tensor.body)
             )
-            if not is_next and not origin_of(tensor):  # read last, it would keep a scatter from overwriting its source
+            if not next_of and not origin:  # read last, it would keep a scatter from overwriting its source
                 is_view &= overwritten.isdisjoint(load.tensor for load in traverse.loads(*expressions_of(original)))
             if is_view or is_computed:
                 return Distinct.like(tensor)
@@ -184,9 +186,13 @@ def normalise_axes(program: Program) -> Program:
 
 def _without_copies(result: Tensor, output: Array, taken: Container[Tensor]) -> tuple[Tensor, Array]:
     """If `result` only transposes another stage, that stage and a view of the output that it can write."""
-    origin = origin_of(result) if isinstance(result, Stage) else None
-    if isinstance(origin, _UNSHAPED) and origin not in taken and (not isinstance(origin, Scanned) or origin.is_final):
-        return origin, output
+    match result:
+        case Stage(axes, (), None, Load(origin, subscripts, False)) if isinstance(origin, _UNSHAPED):
+            long = [(at, size) for at, size in zip(subscripts, origin.shape, strict=True) if size != 1]
+            if origin not in taken and long == [(axis, axis.extent) for axis in axes if axis.extent != 1]:
+                steps: dict[Expr, Extent] = dict(zip(axes, output.strides, strict=True))
+                strides = tuple(steps.get(at, 0) for at in subscripts)
+                return origin, Array(output.slot, output.dtype, origin.shape, strides, False)
     load = copied_by(result)
     if not (load and isinstance(result, Stage) and isinstance(source := load.tensor, Stage)) or source in taken:
         return result, output

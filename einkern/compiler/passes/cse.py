@@ -5,8 +5,8 @@ t[m, n] = sum(r) a[m, r] * b[r, n]     becomes    u[i, j] = tanh(s[i, j]) + exp(
 u[i, j] = tanh(s[i, j]) + exp(t[i, j])
 """
 
-from einkern.compiler.passes import needs, rewritten
-from einkern.ir import scans, traverse
+from einkern.compiler.passes import needs, nodes_of, rewritten
+from einkern.ir import scans
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.nodes import Node, Program, Recurrence, Scan, Scatter, Sort, Stage, Symbol, Tensor
 
@@ -25,7 +25,7 @@ def merge_common_subexpressions(program: Program) -> Program:
 @needs(Sort)
 def merge_sorts(program: Program) -> Program:
     """Scatters and contractions that were arranged by the same subscripts share one sort."""
-    sorts = sum(isinstance(node, Sort) for node in traverse.nodes(*program.results))
+    sorts = sum(isinstance(node, Sort) for node in nodes_of(program))
     return merge_common_subexpressions(program) if sorts > 1 else program
 
 

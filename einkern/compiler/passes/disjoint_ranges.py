@@ -12,7 +12,8 @@ from einkern.compiler.measures import distinct_axes, elements, known, length, vo
 from einkern.compiler.nests import loops_within
 from einkern.compiler.passes import local_pass, needs
 from einkern.ir import affine, build, control, ranges, traverse
-from einkern.ir.nodes import Axis, Expr, Extent, Load, Node, Scatter, Stage, Tensor, Within, in_order
+from einkern.ir.dtypes import INT64
+from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, Node, Scatter, Stage, Tensor, Within, in_order
 
 _SHORT = 16  # ranges no longer than this may follow one another, however short their axis
 
@@ -30,7 +31,7 @@ def over_positions(scatter: Scatter) -> tuple[Expr, Scatter] | None:
     limit = build.where(build.apply("lt", affine.add(row, 1), affine.index(row.extent)), following, affine.index(size))
     in_turn = build.all_of([build.inside([span.start], [affine.add(size, 1)]), build.apply("le", stop, limit)])
     works = Load(Stage((), (*batch, row), "minimum", in_turn), (), False)
-    at, checked = Axis(span.axis.name, size), span._replace(valid=build.apply("and", span.valid, works))
+    at, checked = Axis(span.axis.name, size), span.only_if(works)
     owners = Scatter(
         (*batch, at),
         affine.index(-1),
@@ -73,11 +74,14 @@ def check_whole_axes(node: Node) -> Node | None:
         return None
     span, (row, _, size) = spans[0], found
     at = Axis(span.axis.name, size)
-    anywhere = traverse.substitute(term, {span.axis: affine.subtract(at, span.start)})
-    if row in anywhere.axes or loops_within([anywhere]):
+    nothing = build.identity("maximum", node.dtype)
+    is_check = isinstance(term, Apply) and term.op == "where" and term.args[1] is nothing
+    holds = term.operands[0] if is_check else build.apply("eq", term, nothing)
+    holds = traverse.substitute(holds, {span.axis: affine.subtract(at, span.start)})
+    if row in holds.axes or loops_within([holds]):
         return None
-    whole = Stage((), in_order(anywhere.axes), "maximum", traverse.guard_loads(anywhere))
-    works = build.apply("eq", Load(whole, (), False), build.identity("maximum", node.dtype))
+    failures = build.cast(build.apply("not", traverse.guard_loads(holds)), INT64)  # a sum is the cheapest to vectorise
+    works = build.apply("eq", Load(Stage((), in_order(holds.axes), "add", failures), (), False), affine.index(0))
 
     def by_range(true: Expr) -> list[Tensor]:
         return [
@@ -85,11 +89,11 @@ def check_whole_axes(node: Node) -> Node | None:
                 (),
                 node.over,
                 "maximum",
-                ranges.within([span._replace(valid=build.apply("and", span.valid, true))], term),
+                ranges.within([span.only_if(true)], term),
             )
         ]
 
-    return control.unless(works, [whole], by_range)[0]
+    return control.unless(works, [build.elementwise((), nothing)], by_range)[0]
 
 
 def _pieces(

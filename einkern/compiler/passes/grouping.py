@@ -12,7 +12,7 @@ from einkern.compiler.measures import extent_of, known, volume
 from einkern.compiler.passes import local_pass
 from einkern.compiler.passes.segments import Sorted
 from einkern.ir import affine, build, control, traverse
-from einkern.ir.nodes import Axis, Load, LoopCounter, Node, Scatter, Size, Stage, Within
+from einkern.ir.nodes import Axis, Load, Node, Scatter, Size, Stage, Within
 
 
 @local_pass
@@ -49,12 +49,7 @@ def _grouped(stage: Stage, load: Load, dims: list[int], rows: list[Axis], places
     write = Scatter(
         axes, build.const(0, stage.dtype), block.axes, (home, *others), "set", build.load(block, block.axes)
     )
-    starts = affine.index(0), affine.add(low, width)
-    keys = [traverse.guard_loads(by_id.key_at(start)) for start in starts]
-    counts = [build.load(by_id.counts, [key], True) for key in keys]
-    sizes = {low: starts, group: (keys[0], keys[1]), width: (counts[0], counts[1])}
-    running = [build.apply("lt", start, affine.index(total)) for start in starts]
-    (result,) = control.sweep(
-        LoopCounter("group"), affine.extent(affine.add(ids, 1)), sizes, (running[0], running[1]), [write]
-    )
+    step = Axis("group", affine.extent(affine.add(ids, 1)))
+    sizes = {group: step, low: build.load(by_id.starts, [step]), width: build.load(by_id.counts, [step])}
+    (result,) = control.sweep(step, sizes, [write], chain=step.extent)
     return build.elementwise(stage.axes, build.load(result, (build.ravel(rows, rows), *others)))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from einkern.compiler.measures import instructions, volume
 from einkern.compiler.packing import find_operands
+from einkern.compiler.passes import nodes_of
 from einkern.compiler.scopes import Scopes
 from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import Axis, Expr, Extent, Node, Program, Stage, Within
@@ -51,7 +52,7 @@ def merge_sibling_reductions(program: Program) -> Program:
 
 def _families(program: Program) -> list[list[_Sibling]]:
     """Reductions with the same costly part. Each has as many others before it, so none depends on a sibling."""
-    order = traverse.nodes(*program.results)
+    order = nodes_of(program)
     scopes, depth = Scopes(order), dict[Node, int]()
     names: dict[tuple[int, Extent], Axis] = {}
     families: dict[object, list[_Sibling]] = defaultdict(list)

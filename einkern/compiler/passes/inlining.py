@@ -10,6 +10,7 @@ from einkern.compiler.measures import elements, readers, total_instructions, vol
 from einkern.compiler.passes import Distinct, rewritten
 from einkern.compiler.passes.materialise import LONGEST_CHAIN
 from einkern.ir import affine, build, ranges, traverse
+from einkern.ir.barriers import Kept
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Reduce, Stage, Tensor
 from einkern.ir.operators import OPERATORS
 from einkern.ir.traverse import zero_outside
@@ -31,7 +32,7 @@ def inline_stages(program: Program) -> Program:
                 bodies[original] = (
                     _as_loop(node) if node.over else node.body if len(users) == 1 else _pin_rounding(node.body)
                 )
-            elif isinstance(node, Distinct):
+            elif isinstance(node, Distinct | Kept):
                 pass
             elif node.over:
                 if len(users) == 1:

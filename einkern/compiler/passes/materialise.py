@@ -1,7 +1,7 @@
 """Makes a stage of each value that several stages use, so that inlining alone decides what is recomputed."""
 
 from einkern.compiler.measures import expressions_of, instructions
-from einkern.compiler.passes import rewritten
+from einkern.compiler.passes import nodes_of, rewritten
 from einkern.ir import build, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Node, Program, Scatter, Sort, Stage
 from einkern.ir.operators import OPERATORS
@@ -11,7 +11,7 @@ LONGEST_CHAIN = 600
 
 
 def materialise_shared_values(program: Program) -> Program:
-    order = traverse.nodes(*program.results)
+    order = nodes_of(program)
     shared, home = _find_shared(order)
     shared |= _epilogues(order)
     shared |= _cuts(order, shared)

@@ -6,7 +6,7 @@ A step of such a scan would take one element from every line. As a `Recurrence`,
 from collections import Counter
 
 from einkern.compiler.measures import elements, is_total, known, nominal_stride, total_instructions, whole_of
-from einkern.compiler.passes import needs, rewritten
+from einkern.compiler.passes import needs, nodes_of, rewritten
 from einkern.ir import build, scans, traverse
 from einkern.ir.nodes import Axis, Carry, Expr, Load, Node, Program, Recurrence, Scan, Scanned, Stage, Tensor
 
@@ -15,7 +15,7 @@ _SHORTEST, _DEAREST = 16, 100  # steps, and instructions in a step
 
 @needs(Scan)
 def find_recurrences(program: Program) -> Program:
-    uses = Counter(node.scan for node in traverse.nodes(*program.results) if isinstance(node, Scanned))
+    uses = Counter(node.scan for node in nodes_of(program) if isinstance(node, Scanned))
 
     def rule(node: Node, original: Node) -> Node | None:
         if (

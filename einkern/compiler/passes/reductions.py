@@ -91,7 +91,10 @@ def regroup_products(stage: Node) -> Node | None:
         return Stage(stage.axes, stage.over, "add", body)
     axes = tuple(axis for axis in stage.axes if axis in body.axes)
     total = _product([build.load(Stage(axes, stage.over, "add", body), axes), *common])
-    return build.elementwise(stage.axes, reduce(lambda a, b: build.apply("div", a, b), divisors, total))
+    total = reduce(lambda a, b: build.apply("div", a, b), divisors, total)
+    # A sum of no terms is 0, even if what was moved out of it is infinite or divides by 0.
+    has_terms = build.all_of(build.apply("lt", affine.index(0), affine.index(axis.extent)) for axis in stage.over)
+    return build.elementwise(stage.axes, build.where(has_terms, total, build.const(0, total.dtype)))
 
 
 def _factors(stage: Stage) -> tuple[list[Expr], list[Expr]]:

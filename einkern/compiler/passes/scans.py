@@ -1,9 +1,12 @@
-"""Gives each scan a loop of its own."""
+"""Gives each scan a loop of its own, and records no more of its steps than are read."""
 
-from einkern.compiler.passes import local_pass
-from einkern.ir import build, traverse
+import math
+from collections import defaultdict
+
+from einkern.compiler.passes import local_pass, needs, nodes_of, rewritten
+from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import BOOL
-from einkern.ir.nodes import Load, LoopCounter, Node, Scan, Stage, State, Tensor, While
+from einkern.ir.nodes import Expr, Load, LoopCounter, Node, Program, Sampled, Scan, Scanned, Stage, State, Tensor, While
 
 
 @local_pass
@@ -25,6 +28,31 @@ def separate_scans(node: Node) -> Node | None:
     return _with_flag(scan) if isinstance(scan, While) else scan
 
 
+@needs(Scan)
+def sample_records(program: Program) -> Program:
+    """A record that is read only at the multiples of some number keeps only those steps."""
+    periods: dict[Node, int] = defaultdict(int)
+    for node in (None, *nodes_of(program)):
+        for child in node.children if node else program.results:
+            if isinstance(child, Scanned) and not child.is_final:
+                period = _common_factor(node.subscripts[0]) if isinstance(node, Load) else 1
+                periods[child] = math.gcd(periods[child], period)
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if not (isinstance(node, Load) and isinstance(original, Load) and isinstance(record := node.tensor, Scanned)):
+            return None
+        if (period := periods[original.tensor]) < 2 or period >= affine.greatest(record.scan.length):
+            return None
+        rows = affine.pieces(affine.add(record.scan.length, period - 1), period)
+        first, *others = node.subscripts
+        terms, offset = affine.terms(first)
+        row = affine.combine([(term, factor // period) for term, factor in terms], offset // period)
+        load = build.load(Sampled(record.scan, record.position, period, rows), (row, *others))
+        return traverse.zero_outside(build.inside(node.subscripts, record.shape), load) if node.guarded else load
+
+    return rewritten(program, rule)
+
+
 def _with_flag(loop: While) -> While:
     """With one more state: a single bool that says whether to go on."""
 
@@ -41,3 +69,8 @@ def _with_flag(loop: While) -> While:
         (*updated, anywhere(updated[-1])),
         (),
     )
+
+
+def _common_factor(subscript: Expr) -> int:
+    terms, offset = affine.terms(subscript)
+    return math.gcd(offset, *(factor for _, factor in terms)) if affine.cannot_overflow(subscript) else 1

@@ -50,7 +50,7 @@ def arrange_scatters(node: Scatter) -> Node | None:
     (works, dense), (spans, term) = found, ranges.unwrap(node.body)
 
     def overlapping(true: Expr) -> list[Tensor]:
-        body = ranges.within([span._replace(valid=build.apply("and", span.valid, true)) for span in spans], term)
+        body = ranges.within([span.only_if(true) for span in spans], term)
         return [_arranged_on_cpu(node.rebuilt([*node.children[:-1], body]))]
 
     return control.unless(works, [as_selection(dense) or _arranged_on_cpu(dense)], overlapping)[0]

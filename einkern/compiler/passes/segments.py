@@ -12,7 +12,7 @@ from functools import cached_property
 from einkern.compiler.measures import extent_of, known
 from einkern.compiler.passes import stored
 from einkern.ir import affine, build, ordering, ranges, traverse
-from einkern.ir.dtypes import INT32, INT64
+from einkern.ir.dtypes import INT64, counting_to
 from einkern.ir.nodes import Apply, Axis, Carry, Expr, Load, Ragged, Recurrence, Scatter, Stage, Tensor
 
 
@@ -23,11 +23,10 @@ class Sorted:
         self.axes, self.point, self.last = axes, Axis("point", extent_of(axes)), extent_of(places)
         chosen = [traverse.substitute(subscript, build.unravel(self.point, axes)) for subscript in subscripts]
         lands = build.inside(chosen, [place.extent for place in places])
-        self.dtype = INT32 if affine.greatest(self.last) < INT32.limits[1] else INT64
+        self.dtype = counting_to(affine.greatest(self.last))
         key = build.cast(build.where(lands, build.ravel(chosen, places), affine.index(self.last)), self.dtype)
-        self.key = build.clamp(
-            build.cast(stored(key, [self.point]), INT64), 0, self.last
-        )  # shows how few digits it has
+        # The clamp shows how few digits it has.
+        self.key = build.clamp(build.cast(stored(key, [self.point]), INT64), 0, self.last)
         self.order = ordering.sort((), self.point, self.point.extent, build.cast(self.key, self.dtype))
 
     def at(self, value: Expr, rank: Expr) -> Expr:
@@ -41,9 +40,10 @@ class Sorted:
     def counts(self) -> Tensor:
         return build.scatter([affine.extent(affine.add(self.last, 1))], [self.point], [self.key], affine.index(1))
 
+    @cached_property
     def starts(self) -> Tensor:
         """The first rank with each key."""
-        key, before = Axis("key", self.last), Carry(INT64)
+        key, before = Axis("key", self.counts.shape[0]), Carry(INT64)
         return Recurrence((), key, before, affine.index(0), build.apply("add", before, build.load(self.counts, [key])))
 
 
@@ -65,7 +65,7 @@ class Segments:
     def by_place(self) -> Tensor:
         """Every place looks up its run."""
         key = [build.ravel(self.places, self.places)]
-        start, count = (build.load(table, key) for table in (self.sorted.starts(), self.sorted.counts))
+        start, count = (build.load(table, key) for table in (self.sorted.starts, self.sorted.counts))
         totals = self._totals(self.places, start, count, known(self.sorted.last))
         return build.onto_initial(self.scatter, Load(totals, (*self.places, *self.row.values()), False))
 

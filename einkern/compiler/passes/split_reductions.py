@@ -56,10 +56,8 @@ def in_parts(cut: Axis, count: int, body: Expr) -> tuple[Axis, Axis, Expr, Expr]
         (span for span in spans if span.axis is cut), ranges.Range(cut, affine.index(0), affine.index(cut.extent))
     )
     size = affine.floordiv(affine.add(whole.steps, count - 1), count)
-    which, step = (
-        Axis(f"{cut.name}0", count),
-        Axis(f"{cut.name}1", Ragged.about(cut.name, max(length(cut) // count, 2))),
-    )
+    which = Axis(f"{cut.name}0", count)
+    step = Axis(f"{cut.name}1", Ragged.about(cut.name, max(length(cut) // count, 2)))
     first = affine.multiply(which, size)
     part = ranges.Range(step, affine.add(whole.start, first), build.clamp(affine.subtract(whole.steps, first), 0, size))
     moves = {cut: affine.add(first, step)}

@@ -1,181 +1,92 @@
-"""Runs the reductions over one range together, a block of rows at a time (`hulls.py`).
+"""Runs a large reduction and all that reads it together, a block of rows at a time, so that it is never stored.
 
-A ragged reduction, such as attention's scores, is then computed once for all its readers, and neighbouring rows share
-their loads in register tiles. Rows that share nothing go one at a time, if each is long.
-
-A product is masked by a zero in one factor, so a NaN outside a row's range could reach its sum. If such a sum is NaN,
-or the hulls are much larger than the ranges, the reductions run again as they were written.
+A block has whole rows. So a maximum, then a sum of exponentials, then a weighted sum have the very terms that they were
+written with, and need no correction. What cannot begin until a sweep has ended gets another, with the same blocks.
+`families.py` finds what can run together, `blocks.py` writes the loop, and `hulls.py` leaves out columns.
+`dense_sweeps.py` and `range_sweeps.py` decide what is worth it.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, cached_property
 
-from einkern.compiler.measures import has_reuse, length, readers
-from einkern.compiler.passes import needs, nodes_of
-from einkern.compiler.passes.hulls import Hull, Member, Roles, combiner_of, redirected, terms_of
-from einkern.ir import build, control, ranges, traverse
-from einkern.ir.nodes import Axis, Expr, Load, Node, Program, Scatter, Stage, Tensor, Within, in_order
+from einkern.compiler.passes.families import Family, Graph, Part, inputs_of
+from einkern.ir import build, scans, traverse
+from einkern.ir.nodes import Extent, Node, Program, Scatter, Stage, Tensor, Within
+
+Replacements = dict[Node, Node]
 
 
-@needs(Within)
-def sweep_ranges(program: Program) -> Program:
-    left_alone: set[Axis] = set()
-    while binders := _next_family(program, left_alone):
-        family = _Family(binders, program)
-        swept = family.swept()
-        left_alone.add(family.spare if swept else family.span.axis)
-        if swept:
+class SweptGraph(Graph):
+    @cached_property
+    def loops(self) -> dict[Node, frozenset[Node]]:
+        return scans.loop_variables(*self.results)
+
+    @cached_property
+    def shapes(self) -> Counter[tuple[Extent, ...]]:
+        """Of the reductions."""
+        return Counter(node.shape for node in self.order if isinstance(node, Stage) and node.over)
+
+    def last_sweep(self, family: Family, binders: Sequence[Part]) -> tuple[list[Part], list[Part]]:
+        """The parts of the last of `binders` that can run together, and which of them are needed outside.
+
+        A statistic that an earlier sweep has is made again, since a maximum must have the very bits of its term.
+        """
+        last = max(binders, key=lambda part: family.levels[part])
+        level, loops = family.levels[last], self.loops[last.tensor]
+        parts = family.parts([x for x in binders if family.levels[x] == level and self.loops[x.tensor] == loops])
+        homes = {part.tensor: part for part in parts if family.homes.get(part.tensor) == part}
+        stored = [load.tensor for part in parts for load, source in family.sources[part].items() if not source]
+
+        def inputs(node: Node) -> Sequence[Node]:
+            if node not in homes or node in family.pairs or family.levels[node] < level or self.loops[node] != loops:
+                return self.inputs(node)
+            return [load.tensor for load in traverse.loads(node.initial)] if isinstance(node, Scatter) else []
+
+        roots: list[Node] = [*self.results, *stored]
+        needed = set(traverse.postorder(roots, inputs))
+        exits = [
+            part
+            for tensor, part in homes.items()
+            if tensor in needed
+            and tensor not in family.pairs
+            and family.levels[part] == level
+            and self.loops[tensor] == loops
+        ]
+        return family.parts(exits), exits
+
+
+def sweep_each(
+    program: Program,
+    is_anchor: Callable[[Stage], bool],
+    sweep: Callable[[Stage, SweptGraph, set[Hashable]], Replacements | None],
+) -> tuple[Program, list[Stage]]:
+    """With the anchors for which `sweep` gives None, as it found no family."""
+    graph, left_alone, left = SweptGraph(program, cache(inputs_of)), set[Hashable](), list[Stage]()
+
+    def anchors() -> Iterator[Stage]:
+        for node in graph.order:
+            is_open = type(node) is Stage and node.over and left_alone.isdisjoint((*node.axes, (node.axes, node.over)))
+            if is_open and isinstance(node, Stage) and not isinstance(node.body, Within) and is_anchor(node):
+                yield node
+
+    pending = anchors()
+    while anchor := next(pending, None):
+        if swept := sweep(anchor, graph, left_alone):
             program = replace(program, results=traverse.rewrite(program.results, lambda *_: None, swept))
-    return program
+            graph, pending = SweptGraph(program, graph.inputs), anchors()
+        else:
+            left_alone.add((anchor.axes, anchor.over))
+            left += [anchor] if swept is None else []
+    return program, left
 
 
-def _next_family(program: Program, left_alone: set[Axis]) -> list[Member]:
-    """The tensors that combine over one range, and that each need a reduction at every step of it."""
-    families: dict[tuple[Expr, ...], list[Member]] = defaultdict(list)
-    looping: set[Node] = set()
-    for node in nodes_of(program):
-        is_ragged = isinstance(node, Stage) and ranges.is_ragged(node)
-        loops = not looping.isdisjoint(node.children)
-        if (is_ragged and isinstance(node, Stage) and node.over) or (loops and (is_ragged or isinstance(node, Expr))):
-            looping.add(node)
-        elif isinstance(node, Member) and node.body in looping:
-            spans = ranges.unwrap(node.body)[0]
-            if len(spans) == 1 and spans[0].axis not in left_alone:
-                families[spans[0][:3]].append(node)
-    return next(iter(families.values()), [])
-
-
-class _Family:
-    """The last of `binders` that can run together, and the row statistics that they need, which run with them.
-
-    A statistic that an earlier sweep has is computed again, since a maximum must have the very bits of its term.
-    """
-
-    def __init__(self, binders: Sequence[Member], program: Program) -> None:
-        self.program, self.span = program, ranges.unwrap(binders[0].body)[0][0]
-        self.spare = Axis(self.span.axis.name, self.span.axis.extent)  # for the reductions as they were written
-        self.rows = sorted(in_order(self.span.rows), key=length)
-        self.roles: dict[Tensor, Roles] = {}  # of the stages that can be computed a few rows at a time
-        self.by_row: dict[Node, list[Load]] = {}  # the loads that stay within the reader's own rows
-        self.level: dict[Node, int] = defaultdict(lambda: -1)  # how many sweeps must end before a tensor can begin
-        for node in nodes_of(program):
-            if isinstance(node, Member):
-                self._place(node, node in binders)
-            elif not isinstance(node, Expr):
-                self.level[node] = max([self._after(child) for child in node.children], default=-1)
-            elif isinstance(node, Load):
-                self.level[node] = max([self._after(node.tensor), *(self.level[at] for at in node.subscripts)])
-            else:
-                self.level[node] = max([self.level[child] for child in node.children], default=-1)
-        last = max(self.level[binder] for binder in binders)
-        self.binders = [binder for binder in binders if self.level[binder] == last]
-
-    def _after(self, node: Node) -> int:
-        """The level of what needs all of `node`."""
-        initial = self.level[node.initial] if isinstance(node, Scatter) else -1  # added on after the sweep
-        return max(self.level[node] + (node in self.by_row), initial)
-
-    def _place(self, node: Member, is_binder: bool) -> None:
-        loads = traverse.loads(*terms_of(node))
-        candidates = [load for load in loads if load.tensor in self.roles]
-        is_own = is_binder or (isinstance(node, Stage) and self.span.axis in node.axes)
-        roles = {row: row for row in self.rows} if is_own else self._inherited(node, candidates)
-        if roles is None:
-            self.level[node] = max(self.level[child] for child in node.children)
-            return
-        self.by_row[node] = [load for load in candidates if self._reads_own_rows(load, roles)]
-        levels = (self.level[load.tensor] if load in self.by_row[node] else self._after(load.tensor) for load in loads)
-        self.level[node] = max([0, *levels])
-        if isinstance(node, Stage) and set(roles.values()) <= set(node.axes):
-            self.roles[node] = roles
-
-    def _inherited(self, node: Member, loads: Sequence[Load]) -> Roles | None:
-        """For a light stage that follows the rows of the first of `loads`."""
-        if not (loads and isinstance(node, Stage) and isinstance(source := loads[0].tensor, Stage)):
-            return None
-        if isinstance(node.body, Within) or ranges.is_ragged(node) or has_reuse(node.body, node.axes + node.over):
-            return None
-        places = {row: loads[0].subscripts[source.axes.index(axis)] for row, axis in self.roles[source].items()}
-        roles = {
-            row: at
-            for row, at in places.items()
-            if isinstance(at, Axis) and at in node.axes and at.extent == row.extent
-        }
-        return roles if len(set(roles.values())) == len(self.rows) else None
-
-    def _reads_own_rows(self, load: Load, roles: Roles) -> bool:
-        assert isinstance(load.tensor, Stage)
-        wanted = {axis: roles[row] for row, axis in self.roles[load.tensor].items()} | {self.span.axis: self.span.axis}
-        return all(wanted.get(axis, at) is at for axis, at in zip(load.tensor.axes, load.subscripts, strict=True))
-
-    def swept(self) -> dict[Node, Node]:
-        """What replaces each tensor that is needed outside the sweep; nothing, if there is to be none."""
-        members: list[Member] = traverse.postorder(self.binders, self._sources)
-        spans = [span for member in members for span in ranges.unwrap(member.body)[0]]
-        span = self.span._replace(valid=build.all_of(dict.fromkeys(each.valid for each in spans)))
-        if not self._is_plain(members, spans) or not (hull := Hull.of(span, self.rows, members)):
-            return {}
-        used_by, last = readers(self.program.results), self.level[self.binders[0]]
-
-        def is_exit(member: Member) -> bool:
-            is_inner = all(user in members and user and member in self._sources(user) for user in used_by[member])
-            return not ranges.is_ragged(member) and self.level[member] == last and not is_inner
-
-        exits = list(filter(is_exit, members))
-        for member in members:
-            hull.add(member, self.roles.get(member), self.by_row[member], member in exits)
-        totals = hull.sweep()
-        if hull.blocked:
-            sound = [_has_no_nan(total) for member, total in zip(exits, totals, strict=True) if member in hull.risked]
-            totals = control.unless(
-                build.all_of([hull.pays, *sound]), totals, lambda true: self._as_written(members, exits, true)
-            )
-        return {member: _finished(member, total) for member, total in zip(exits, totals, strict=True)}
-
-    def _sources(self, node: Node) -> list[Member]:
-        return [load.tensor for load in self.by_row[node] if isinstance(load.tensor, Stage)]
-
-    def _is_plain(self, members: Sequence[Member], spans: Sequence[ranges.Range]) -> bool:
-        """Whether there is one range, whose ends are known before the sweep, and no order of writes to keep."""
-        loads = [(member, load) for member in members for load in traverse.loads(*terms_of(member))]
-        return (
-            all(span[:3] == self.span[:3] and span.rows <= set(self.rows) for span in spans)
-            and all(not row.is_ragged and length(row) for row in self.rows)
-            and all(load in self.by_row[member] for member, load in loads if ranges.is_ragged(load.tensor))
-            and all(member.combiner != "set" for member in members)
-            and set(members).isdisjoint(traverse.nodes(*(end for span in spans for end in span)))
-        )
-
-    def _as_written(self, members: Sequence[Member], exits: Sequence[Member], true: Expr) -> list[Tensor]:
-        copies: dict[Tensor, Tensor] = {}
-        moves: dict[Axis, Expr] = {self.span.axis: self.spare}
-        for member in members:
-            spans, term = ranges.unwrap(member.body)
-            body = ranges.within([span._replace(valid=build.apply("and", span.valid, true)) for span in spans], term)
-            copy = partial(
-                redirected, loads=self.by_row[member], load_of=lambda x: Load(copies[x.tensor], x.subscripts, x.guarded)
-            )
-            *subscripts, body = (traverse.substitute(copy(root), moves) for root in (*terms_of(member)[:-1], body))
-            axes, over = (
-                tuple(self.spare if a is self.span.axis else a for a in group) for group in (member.axes, member.over)
-            )
-            if isinstance(member, Scatter):
-                copies[member] = build.scatter(member.shape, over, subscripts, body, combiner_of(member))
-            else:
-                copies[member] = Stage(axes, over, member.combiner, body)
-        return [copies[member] for member in exits]
-
-
-def _finished(member: Member, total: Tensor) -> Stage:
-    element = build.load(total, member.axes)
-    if isinstance(member, Scatter):
-        return build.onto_initial(member, element)
-    return build.elementwise(member.axes, element)
-
-
-def _has_no_nan(tensor: Tensor) -> Expr:
-    axes = build.fresh_axes(tensor.shape)
-    peak = Load(Stage((), axes, "maximum" if axes else None, build.load(tensor, axes)), (), False)
-    return build.apply("eq", peak, peak)
+def finished(exits: Sequence[Part], totals: Sequence[Tensor]) -> Replacements:
+    found: Replacements = {}
+    for part, total in zip(exits, totals, strict=True):
+        member = part.tensor
+        element = build.cast(build.load(total, member.axes), member.dtype)
+        plain = build.elementwise(member.axes, element)
+        found[member] = build.onto_initial(member, element) if isinstance(member, Scatter) else plain
+    return found

@@ -1,14 +1,17 @@
 """Prepares the scatters that may update an argument or a carry in place, and fuses away those that need no memory."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from einkern.compiler import costs
 from einkern.compiler.measures import distinct_axes, elements, origin_of, readers, volume, whole_of
 from einkern.compiler.passes import needs, nodes_of, pass_over, rewritten, stored
 from einkern.compiler.passes.segments import Segments
-from einkern.ir import build, traverse
-from einkern.ir.dtypes import FLOAT32
+from einkern.ir import affine, build, traverse
 from einkern.ir.nodes import (
     Apply,
     Array,
+    Axis,
     Expr,
     Load,
     Node,
@@ -50,6 +53,50 @@ def gather_sparse_scatters(program: Program) -> Program:
     )
 
 
+@needs(Scatter)
+def merge_scatters(program: Program) -> Program:
+    """Sums that follow one another over the same points, as the gradients of several gathers do, become one.
+
+    t = scatter(n) [a[n]] += v[n] * 2, then scatter(n) [b[n]] += v[n] * 3
+    t = scatter(n, which < 2) [where(which == 0, a[n], b[n])] += v[n] * where(which == 0, 2, 3)
+    """
+    used_by, chains = readers(program.results), dict[Node, list[Scatter]]()
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if not (isinstance(node, Scatter) and isinstance(original, Scatter)):
+            return None
+        if node.combiner != "add" or isinstance(node.body, Within) or volume(node.over) < costs.TASK_POINTS:
+            return None
+        earlier = origin_of(original)
+        chain = chains.get(earlier, []) if earlier and len(used_by[earlier]) == 1 else []
+        is_alike = chain and chain[0].over == node.over and _gathering(chain[0]) == _gathering(node)
+        chain = chains[original] = [*chain, node] if is_alike else [node]
+        if len(chain) == 1 or not any(at.reads for at in node.subscripts):
+            return None
+        which = Axis("which", len(chain))
+        *subscripts, body = (_selected(which, parts) for parts in zip(*(x.children[1:] for x in chain), strict=True))
+        return Scatter(chain[0].axes, chain[0].initial, (*node.over, which), tuple(subscripts), "add", body)
+
+    return rewritten(program, rule)
+
+
+def _gathering(scatter: Scatter) -> list[Expr | None]:
+    return [None if at.reads else at for at in scatter.subscripts]
+
+
+def _selected(which: Axis, options: Sequence[Any]) -> Expr:
+    """`options[which]`, with the choice inside the factors that they share."""
+    first = options[0]
+    if len(set(options)) > 1 and all(isinstance(each, Apply) and each.op == "mul" for each in options):
+        factors = list(zip(*(each.args for each in options), strict=True))
+        if any(len(set(factor)) == 1 for factor in factors):
+            return build.apply("mul", *(_selected(which, factor) for factor in factors))
+    for number, option in enumerate(options[1:], 1):
+        first = build.where(build.apply("eq", which, affine.index(number)), option, first)
+    assert isinstance(first, Expr)
+    return first
+
+
 @pass_over(Scatter)
 def read_before_writing(node: Scatter) -> Node | None:
     """Stores what a scatter reads of its own initial value, which it is then free to overwrite."""
@@ -74,9 +121,7 @@ def as_selection(scatter: Scatter) -> Stage | None:
     term = traverse.substitute(scatter.body, values)
     if scatter.combiner != "set":
         return build.onto_initial(scatter, build.where(hit, term, build.identity(scatter.combiner, scatter.dtype)))
-    wide = FLOAT32 if scatter.dtype.is_half else scatter.dtype
-    chosen = build.where(hit, build.cast(term, wide), build.cast(scatter.initial, wide))
-    return build.elementwise(scatter.axes, build.cast(chosen, scatter.dtype))
+    return build.elementwise(scatter.axes, build.selected(hit, term, scatter.initial))
 
 
 def _as_set(scatter: Scatter) -> Scatter | None:

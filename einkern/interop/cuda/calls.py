@@ -30,6 +30,9 @@ class _GpuArrays(Adapter):
     def view(self, leaf: Any) -> NumpyArray:
         raise error(DeviceError, 'this needs arrays on the host, and one is on a GPU; use `ek.to_device(array, "cpu")`')
 
+    def read(self, leaf: Any) -> NumpyArray:
+        return arrays.download(Place.of([leaf]).view(leaf))
+
     def layout(self, leaf: Any) -> Layout:
         return _layout(Place.of([leaf]).view(leaf))
 

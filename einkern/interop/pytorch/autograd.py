@@ -20,6 +20,7 @@ from einkern.interop.pytorch.private import forward_ad, transforms_are_active
 from einkern.interop.pytorch.runner import Runner, runner
 from einkern.interop.pytorch.saving import is_saving
 from einkern.interop.pytorch.sizes import are_symbolic
+from einkern.jit import watching
 from einkern.jit.arguments import Launch, Leaves, layout_of
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.layout import Layout, Layouts
@@ -96,6 +97,15 @@ def has_tangent(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and forward_ad.unpack_dual(leaf).tangent is not None
 
 
+def _watched(watch: Any, flat: FlatOp, leaves: Sequence[Any], wanted: Mask, cotangents: Any, gradients: Any) -> Any:
+    """`gradients`, unless `debug_nans` objects. It searches the whole pullback, as a NaN may have been stored."""
+    given = tuple([cotangent is not None for cotangent in cotangents])
+    if watch and any(given):
+        backward = flat.derived(derived.pullback, wanted, given)
+        watch.check(backward, (*leaves, *chosen(cotangents, given)), tuple(chosen(gradients[1:], wanted)))
+    return gradients
+
+
 def _gradients(flat: FlatOp, leaves: Sequence[Any], wanted: Mask, cotangents: Sequence[Any]) -> list[Any]:
     """One or None for each leaf, by an op that autograd and every transform can follow."""
     given = tuple([cotangent is not None for cotangent in cotangents])
@@ -155,23 +165,25 @@ class _Stored(torch.autograd.Function):
         outputs = step.forward(leaves)
         known = [*leaves, *outputs].__getitem__
         ctx.save_for_backward(*map(known, step.tensors))
-        ctx.kept = step, [*map(known, step.numbers)]
+        ctx.kept = step, [*map(known, step.numbers)], watching.thread.watch
         if step.results > 1:
             ctx.set_materialize_grads(False)  # a zero times the infinite slope of an unused result would be NaN
         return tuple(outputs[: step.results])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        step, numbers = ctx.kept
+        step, numbers, watch = ctx.kept
         saved, seeds = (*numbers, *ctx.saved_tensors), cotangents
         is_usual = not (is_grad_enabled() or transforms_are_active() or forward_ad._current_level >= 0)
         if step.results > 1:
             seeds = tuple([cotangent for cotangent in cotangents if cotangent is not None])
             is_usual = is_usual and len(seeds) == sum(step.is_float)
-        if is_usual:
-            return tuple(map([*step.backward(saved + seeds), None].__getitem__, step.places))
+        found = tuple(map([*step.backward(saved + seeds), None].__getitem__, step.places)) if is_usual else ()
+        if found and not (watch or watching.thread.watch):
+            return found
         leaves = step.leaves(saved, seeds[0].device if seeds else torch.device("cpu"))
-        return None, *_gradients(step.flat, leaves, step.wanted, cotangents)
+        found = found or (None, *_gradients(step.flat, leaves, step.wanted, cotangents))
+        return _watched(watching.for_backward(watch), step.flat, leaves, step.wanted, cotangents, found)
 
 
 # `Function.apply` spends microseconds on PyTorch's transforms, which never come this way.
@@ -184,12 +196,20 @@ def _recomputing(flat: FlatOp, leaves: Leaves) -> Any:
     return unflatten(job.structure, results)
 
 
+def _unwrapped(run: Callable[[FlatOp, Leaves], Any], flat: FlatOp, leaves: Leaves) -> Any:
+    """Only below a transform do its tensors have values for `debug_nans` to see."""
+    results = run(flat, leaves)
+    if watch := watching.thread.watch:
+        watch.check(flat, leaves, results)
+    return results
+
+
 class _Recomputed(torch.autograd.Function):
     """For `torch.func` and forward mode. It saves only the inputs, and each of its rules is another op."""
 
     @staticmethod
     def forward(job: Any, *leaves: Any) -> Any:
-        results, job.structure = flatten(_run(job.flat, leaves))
+        results, job.structure = flatten(_unwrapped(_run, job.flat, leaves))
         return tuple(results)
 
     @staticmethod
@@ -205,7 +225,8 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
-        return None, *_gradients(ctx.flat, leaves, ctx.needs_input_grad[1:], cotangents)
+        given = ctx.flat, leaves, ctx.needs_input_grad[1:], cotangents
+        return _watched(watching.thread.watch, *given, (None, *_gradients(*given)))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -215,5 +236,5 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], job: Any, *leaves: Any) -> Any:
-        results, job.structure = flatten(call(job.flat.derived(derived.batched, in_dims[1:]), leaves))
+        results, job.structure = flatten(_unwrapped(call, job.flat.derived(derived.batched, in_dims[1:]), leaves))
         return tuple(results), (0,) * len(results)

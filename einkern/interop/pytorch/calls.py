@@ -6,6 +6,7 @@ import torch
 from torch import is_grad_enabled
 from torch.utils.dlpack import from_dlpack
 
+from einkern.errors import DeviceError
 from einkern.interop.pytorch.autograd import SYMBOLIC_NUMBERS, assembler, call, layouts_of, recorder, wanted_among
 from einkern.interop.pytorch.memory import as_numpy, as_tensor, layout_of_tensor
 from einkern.interop.pytorch.private import (
@@ -31,6 +32,14 @@ class Tensors(Adapter):
 
     def view(self, leaf: Any) -> NumpyArray:
         return as_numpy(leaf)
+
+    def read(self, leaf: Any) -> NumpyArray | None:
+        try:
+            if leaf.untyped_storage().device.type == "meta":
+                return None
+            return as_numpy(leaf.detach().cpu() if leaf.is_cuda else leaf)
+        except (DeviceError, RuntimeError):  # it only wraps another
+            return None
 
     def wrap(self, result: NumpyArray, model: Any) -> Any:
         return as_tensor(result)
