@@ -32,6 +32,9 @@ bench: $(VENV)/has-test
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/held_out.py
+	$(BIN)/python benchmarks/irregular_ops.py
+	$(BIN)/python benchmarks/lean_ops.py
+	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/interop.py

@@ -4,6 +4,7 @@ import itertools
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 from xml.etree import ElementTree
 
 import chart
@@ -12,6 +13,8 @@ import entries
 import held_out
 import irregular_cases
 import irregular_ops
+import lean_cases
+import memory
 import numpy as np
 import pytest
 import report
@@ -56,6 +59,15 @@ def test_einkern_and_pytorch_pass_the_check(name):
 def test_an_irregular_op_passes_the_check(name):
     case = irregular_cases.suite(small=True)[name]
     assert list(irregular_ops.checked_calls(case)) == ["ours", "theirs"]
+
+
+@pytest.mark.parametrize("name", lean_cases.suite(small=True))
+def test_a_formula_with_a_large_intermediate_passes_the_check(name):
+    assert list(irregular_ops.checked_calls(lean_cases.suite(small=True)[name])) == ["ours", "theirs"]
+
+
+def test_memory_that_a_call_frees_again_counts():
+    assert 63 << 20 < memory.peak_bytes(partial, np.ones, 8 << 20) < 80 << 20
 
 
 def test_the_numba_baseline_passes_the_check():
@@ -132,9 +144,8 @@ def test_a_ratio_is_the_quotient_of_the_times_beside_it():
 def test_the_published_page_says_what_was_measured():
     text = report.PAGE.read_text(encoding="utf-8")
     rows = re.findall(r"^\| \w+ \| ([\d.]+) \|([\d. |]+)\*\*([\d.]+)x", text, re.MULTILINE)
-    assert len(rows) == sum(len(suite.suite()) for suite in (workloads, held_out, irregular_cases)) + len(
-        entries.RESNET_BATCHES
-    )
+    suites = workloads, held_out, irregular_cases, lean_cases
+    assert len(rows) == sum(len(suite.suite()) for suite in suites) + len(entries.RESNET_BATCHES)
     for ours, variants, ratio in rows:
         fastest = min(map(float, re.findall(r"[\d.]+", variants)))
         assert float(ratio) == pytest.approx(fastest / float(ours), rel=0.015)
