@@ -50,6 +50,39 @@ def test_a_read_sees_the_write_before_it_through_another_name():
     assert out[0] == 7
 
 
+def summing(count, term, *after):
+    """Adds up `term` for `count` steps into the second element of the first argument."""
+    total = Register(INT64, 1)
+    loop = Loop(Axis("i"), ZERO, count, (Assign(((total, affine.add(total, term)),)), *after))
+    return Assign(((total, ZERO),)), loop, put(OUT, 1, total)
+
+
+def test_a_loop_reads_its_bounds_once_and_again_when_it_is_over():
+    first = fetch(OUT, 0)
+    plan = Plan(1, (), (kernel(*summing(first, first), put(OUT, 0, affine.index(9)), put(OUT, 2, first)),))
+    out = np.array([3, 0, 0])
+    load(plan, TARGET)(out)
+    assert out.tolist() == [9, 9, 9]
+    once, never = (Plan(1, (), (kernel(*summing(first, term)),)) for term in (first, ONE))
+    assert emit_module(once, TARGET).count("load i64") == emit_module(never, TARGET).count("load i64")
+
+
+def test_a_loop_that_stores_reads_again_what_its_bounds_read():
+    first = fetch(OUT, 0)
+    bump = When(apply("lt", ZERO, first), (put(argument(1, INT64), 0, affine.add(first, 1)),))
+    out = np.array([3, 0])
+    load(Plan(2, (), (kernel(*summing(first, first, bump)),)), TARGET)(out, out)
+    assert out.tolist() == [6, 3 + 4 + 5]
+
+
+def test_a_loop_reads_again_where_a_register_has_moved_on():
+    place = Register(INT64, 1)
+    here, advance = fetch(OUT, place), Assign(((place, affine.add(place, 1)),))
+    out = np.array([0, 0, 3, 10, 100])
+    load(Plan(1, (), (kernel(Assign(((place, affine.index(2)),)), *summing(here, here, advance)),)), TARGET)(out)
+    assert out[1] == 113
+
+
 def test_repeats_tasks_and_every_kind_of_memory():
     size, outer, inner = Symbol("size"), Symbol("outer"), Symbol("inner")
     frozen, shared, own = (Buffer(space, INT64, space, 64) for space in ("frozen", "workspace", "scratch"))

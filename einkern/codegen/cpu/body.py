@@ -1,7 +1,8 @@
 """Statements and expressions as the body of one function.
 
 A value that depends on no data is computed once, in the outermost loop that binds all of its axes. One that reads
-memory or a register is computed where it is first used, and is shared within that statement only.
+memory or a register is computed where it is first used, and is shared within that statement only. What the bounds of
+a loop fetch lasts through the loop, if it stores nothing.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,7 +18,21 @@ from einkern.codegen.cpu.instructions import compute
 from einkern.codegen.cpu.values import Value, constant, constants, element_of, identifier, stored_element_of
 from einkern.ir import affine
 from einkern.ir.dtypes import INT64
-from einkern.ir.loops import Assign, Block, Buffer, Fetch, Lanes, Loop, Prefetch, Register, Reload, Shuffle, Store, When
+from einkern.ir.loops import (
+    Assign,
+    Block,
+    Buffer,
+    Fetch,
+    Lanes,
+    Loop,
+    Prefetch,
+    Register,
+    Reload,
+    Shuffle,
+    Statement,
+    Store,
+    When,
+)
 from einkern.ir.nodes import Affine, Apply, Axis, Const, Expr, Symbol
 from einkern.ir.traverse import postorder
 
@@ -44,7 +59,7 @@ class Body:
         self._define = define
         self._values: dict[Hashable, Value] = {}
         self._registers: dict[Register, Value] = {}
-        self._depths: dict[Axis, int] = {}
+        self._depths: dict[Expr, int] = {}  # of the counters, and of what is fetched for a whole loop
         self._scopes = [_Scope(function.region, [])]
         self._statement_keys: list[Hashable] = []
 
@@ -131,10 +146,16 @@ class Body:
         assert axis not in self._depths, f"{axis.name} is bound twice"
         first, last, carried = self.evaluate(start), self.evaluate(stop), self._updated_by(body)
         never_empty = isinstance(start, Const) and isinstance(stop, Const) and start.value < stop.value
+        held = [fetch for fetch in _unchanging(loop) if fetch in self._statement_keys]
+        for fetch in held:
+            self._statement_keys.remove(fetch)
+            self._depths[fetch] = len(self._scopes)
         with self.function.loop(identifier(axis.name), first, last, carried, not never_empty) as counter:
             self._values[axis], self._depths[axis] = counter, len(self._scopes)
             self._run_nested(body, carried)
             del self._values[axis], self._depths[axis]
+        for fetch in held:
+            del self._values[fetch], self._depths[fetch]
         self._registers.update(carried)
 
     def _updated_by(self, block: Block) -> dict[Register, Value]:
@@ -153,7 +174,9 @@ class Body:
         self._registers = outer
 
     def _depth_of(self, expr: Expr) -> int:
-        return _STATEMENT if expr.reads else max([self._depths.get(axis, 0) for axis in expr.axes], default=0)
+        if expr.reads:
+            return self._depths.get(expr, _STATEMENT)
+        return max([self._depths.get(axis, 0) for axis in expr.axes], default=0)
 
     def _remember(self, key: Hashable, depth: int, make: Callable[[], Value]) -> Value:
         """The value known as `key`, made at `depth` if it is not known yet."""
@@ -355,10 +378,21 @@ def _split_mask(mask: Expr | None, lanes: int) -> tuple[Expr | None, Expr | tupl
     return None, mask if mask.lanes == lanes else Shuffle((mask,), (0,) * lanes)
 
 
+def _unchanging(loop: Loop) -> list[Expr]:
+    """The fetches in the bounds of `loop` that would give the same at each of its steps."""
+    parts = postorder([loop.start, loop.stop], lambda part: part.operands if part.reads else ())
+    fetches: list[Expr] = [part for part in parts if isinstance(part, Fetch)]
+    if not fetches or any(isinstance(each, Register | Store) for each in (*parts, *_statements(loop.body))):
+        return []
+    return fetches
+
+
 def _assigned(block: Block) -> Iterator[Register]:
+    return (register for each in _statements(block) if isinstance(each, Assign) for register, _ in each.pairs)
+
+
+def _statements(block: Block) -> Iterator[Statement]:
     for statement in block:
-        match statement:
-            case Assign(pairs):
-                yield from (register for register, _ in pairs)
-            case Loop(body=body) | When(body=body):
-                yield from _assigned(body)
+        yield statement
+        if isinstance(statement, Loop | When):
+            yield from _statements(statement.body)
