@@ -9,7 +9,9 @@ QUICK := tests/ir tests/language tests/autodiff tests/golden
 demo: $(VENV)/has-einkern
 	$(BIN)/python examples/quickstart.py
 
+# Many tests start a Python of their own, which would parse the package anew where it may not write bytecode.
 test: $(VENV)/has-pycuda
+	$(BIN)/python -m compileall -q einkern
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -rfEs $(TEST)
 
 test-quick: $(VENV)/has-test
