@@ -41,6 +41,7 @@ __version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
     from einkern import aot as aot, nn as nn, testing as testing
+    from einkern.dynamo.profiling import profile as profile
     from einkern.interop.cuda.transfers import to_device as to_device
     from einkern.interop.scalar import scalar as scalar
     from einkern.jit.bench import bench as bench
@@ -61,6 +62,8 @@ else:
                 from einkern.interop.scalar import scalar as found
             case "bench":
                 from einkern.jit.bench import bench as found
+            case "profile":
+                from einkern.dynamo.profiling import profile as found
             case "to_device":
                 from einkern.interop.cuda.transfers import to_device as found
             case _:
@@ -69,4 +72,4 @@ else:
         return found
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "profile", "__version__"]  # not in `__all__`, as it needs PyTorch

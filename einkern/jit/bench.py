@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from einkern.errors import TraceError
 from einkern.ir import provenance
 from einkern.ir.loops import kernels_of
-from einkern.jit.arguments import admit, layout_of
+from einkern.jit.arguments import Leaves, admit, layout_of
 from einkern.jit.captions import captions, temporaries
 from einkern.jit.compiled import assemble, generate
 from einkern.jit.launcher import Device, launcher
@@ -51,8 +51,10 @@ class Timings(list[Timing]):
 class Rebuilt(Device):
     """The host, with code that no cache has: it follows `schedule`, and reads the clock if it `exports` that."""
 
-    def __init__(self, variant: Variant, schedule: Any = None, exports: Sequence[str] = ()) -> None:
-        super().__init__()
+    def __init__(
+        self, variant: Variant, schedule: Any = None, exports: Sequence[str] = (), borrows_threads: bool = False
+    ) -> None:
+        super().__init__(borrows_threads)
         with reporting_bugs():
             self.plan, source = generate(variant.program(variant.results), host_target(), schedule, bool(exports))
         image = Image.from_bytes(assemble(self.plan, source, host_target()))
@@ -64,17 +66,23 @@ class Rebuilt(Device):
 
 def bench(op: Op, /, *args: Any, **kwargs: Any) -> Timings:
     """Prints the median time, GFLOP/s, GB/s and source of each kernel of `op(*args, **kwargs)`, and returns them."""
-    from einkern.codegen.cpu import CLOCKS
-
     if not isinstance(op, Op):
         raise error(TraceError, f"bench takes an op, not {op!r}; make one with `ek.op`")
     flat, leaves = op._parse(args, kwargs)
     items = tuple(map(admit, leaves))
     flat(items)  # raises what a call would
-    variant = flat.variant(tuple(map(layout_of, items)))
+    timings, notes = measure(flat.variant(tuple(map(layout_of, items))), items)
+    print(*_table(op.__name__, timings), *notes, sep="\n")
+    return timings
+
+
+def measure(variant: Variant, items: Leaves, borrows_threads: bool = False) -> tuple[Timings, list[str]]:
+    """With notes on its temporaries."""
+    from einkern.codegen.cpu import CLOCKS
+
     origins = origins_in(variant)
     with provenance.keeping(provenance.Ledger(origins or {})):
-        device = Rebuilt(variant, exports=[CLOCKS])
+        device = Rebuilt(variant, exports=[CLOCKS], borrows_threads=borrows_threads)
     run, plan, executable = launcher(variant, items, device), device.plan, device.executable
     kernels = kernels_of(plan.steps)
     clocks = (ctypes.c_int64 * 2 * len(kernels)).from_address(executable.library.address(CLOCKS))
@@ -94,8 +102,7 @@ def bench(op: Op, /, *args: Any, **kwargs: Any) -> Timings:
         timing.is_gradient = any(origin.is_gradient for origin in task.origins)
         timings.append(timing)
     notes = temporaries(plan.account, variant.sizes, variant.name, at_load) + ([STALE] if origins is None else [])
-    print(*_table(op.__name__, timings), *notes, sep="\n")
-    return timings
+    return timings, notes
 
 
 def _table(title: str, timings: Timings) -> list[str]:

@@ -86,11 +86,11 @@ def build(variant: Variant, results: Layouts, target: Target | GpuTarget) -> tup
                 return job.compiled, image
         raise hooks.refuse(job)
 
-    compiled, image = once(general.code, (results, target), find)
+    compiled, image = once(general.built, (results, target), find)
     return compiled._at(variant.sizes), image
 
 
 def load(variant: Variant, results: Layouts, where: Hashable, link: Callable[[], T]) -> T:
     """What `link` makes of the image. It is kept for each device, and all the sizes of dynamic axes share it."""
-    executable: Any = once(variant.general.code, (variant.generalised(results), "loaded", where), link)
+    executable: Any = once(variant.general.loaded, (variant.generalised(results), where), link)
     return executable  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ from einkern.errors import ShapeError, TraceError
 from einkern.ir import formulas, traverse
 from einkern.ir.nodes import Expr, Extent, Program, Ragged, Scan, Scatter, Sort, Stage, Symbol, Tensor
 from einkern.jit.arguments import Item
-from einkern.jit.layout import Layouts, Sizes, result_layout
+from einkern.jit.layout import Layouts, NumpyArray, Sizes, result_layout
 from einkern.language import tracing
 from einkern.language.sites import error, reporting_bugs
+from einkern.language.splicing import splice
 from einkern.language.tree import leaves_like, unflatten
+from einkern.language.value import Value
 from einkern.runtime.executable import Executable, require_addressable
 from einkern.runtime.image import Image
 
@@ -39,8 +41,19 @@ class Variant:
 
     request: Request | None = None
 
-    def __init__(self, name: str, record: Record, arguments: Layouts, texts: dict[str, str], reason: str):
-        """Calls `record`. `texts` shows each argument; `reason` says why this one is new."""
+    def __init__(
+        self,
+        name: str,
+        record: Record,
+        arguments: Layouts,
+        texts: dict[str, str],
+        reason: str,
+        symbols: Iterable[Symbol] = (),
+    ) -> None:
+        """Calls `record`. `texts` shows each argument; `reason` says why this one is new.
+
+        `symbols` are any that the trace may use besides the extents of the arguments.
+        """
         self.name, self.arguments, self.texts, self.reason = name, arguments, texts, reason
         parameters, start = parameters_for(arguments), time.monotonic()
         traced, self.record = record(parameters), record
@@ -49,18 +62,21 @@ class Variant:
         self._inputs = (*(parameter.array for parameter in parameters), *(array for array, _ in traced.captured))
         self.frozen = [values for _, values in traced.captured]
         self.tensors = (*traced.results, *(check.tensor for check in traced.checks))
-        is_dynamic = any(layout.extents for layout in arguments)
-        self._lengths = _dynamic_lengths(self.tensors) if is_dynamic else []
+        extents = [
+            *symbols,
+            *(size for layout in arguments for size in layout.extents or () if not isinstance(size, int)),
+        ]
+        self._lengths = _dynamic_lengths(self.tensors) if extents else []
         self.assumed = traced.assumed
-        extents = (extent for layout in arguments for extent in layout.extents or () if not isinstance(extent, int))
-        symbols = traverse.subexpressions(*extents, *self._lengths)
-        self.sizes: Sizes = {symbol: symbol.typical for symbol in symbols if isinstance(symbol, Symbol)}
+        parts = traverse.subexpressions(*extents, *self._lengths)
+        self.sizes: Sizes = {symbol: symbol.typical for symbol in parts if isinstance(symbol, Symbol)}
         self._general: Variant | None = None
         layouts = [result_layout(t.dtype, t.shape, arguments) for t in self.tensors]
         self.results, self.checks = tuple(layouts[: len(traced.results)]), tuple(layouts[len(traced.results) :])
         for layout in () if self.sizes else self.results:
             require_addressable(layout.size_in_bytes, f"a result of {name}, {layout}")
-        self.code: dict[Hashable, Any] = {}  # what `sources` has built and loaded
+        self.built: dict[Hashable, Any] = {}  # by `sources`
+        self.loaded: dict[Hashable, Any] = {}
 
     @property
     def call(self) -> str:
@@ -78,7 +94,7 @@ class Variant:
     def admits(self, sizes: Sizes) -> bool:
         """Whether the trace holds at `sizes`: its assumptions do, and no extent is negative."""
         return (
-            all(size <= symbol.bounds[1] for symbol, size in sizes.items())
+            all(symbol.bounds[0] <= size <= symbol.bounds[1] for symbol, size in sizes.items())
             and not any(formulas.value(gap, sizes) for gap in self.assumed)
             and all(formulas.value(length, sizes) >= 0 for length in self._lengths)
         )
@@ -91,6 +107,16 @@ class Variant:
         for layout in sized.results:
             require_addressable(layout.size_in_bytes, f"a result of {self.name}, {layout}")
         return sized
+
+    def with_frozen(self, arrays: Sequence[NumpyArray]) -> Variant:
+        """The same code, with these for the first of the frozen arrays."""
+        other = copy.copy(self)
+        other.frozen, other.loaded = [*arrays, *self.frozen[len(arrays) :]], {}
+        return other
+
+    def splice(self, arguments: Sequence[Value]) -> list[Value]:
+        """Its results, as values of the trace that is being recorded."""
+        return splice(self.tensors[: len(self.results)], self._checks, self._inputs, arguments, self.frozen)
 
     @property
     def general(self) -> Variant:

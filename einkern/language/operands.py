@@ -104,11 +104,16 @@ def _capture(source: Any) -> Value:
         array, earlier = trace.captured[seen[0]]
         if (earlier.dtype, earlier.shape) == (data.dtype, data.shape) and earlier.tobytes() == data.tobytes():
             return whole(array)
-    slot = trace.parameters + len(trace.captured)
-    array = Array(slot, element_type(data.dtype), data.shape, build.dense_strides(data.shape), True)
     trace.last_capture[id(source)] = len(trace.captured), source
+    return whole(frozen_array(element_type(data.dtype), data.shape, data))
+
+
+def frozen_array(element: DType, shape: tuple[int, ...], data: np.ndarray[Any, Any]) -> Array:
+    """A new input of the trace, row-major, which holds `data` on every call."""
+    trace = context.current()
+    array = Array(trace.parameters + len(trace.captured), element, shape, build.dense_strides(shape), True)
     trace.captured.append((array, data))
-    return whole(array)
+    return array
 
 
 def _copied(source: Any) -> np.ndarray[Any, Any]:

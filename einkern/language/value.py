@@ -96,7 +96,7 @@ class Value:
     @property
     def shape(self) -> tuple[Any, ...]:
         """The sizes of the positional axes: ints, or symbolic values for dynamic axes."""
-        return tuple([_size(extent) for extent in self.extents])
+        return tuple([size_of(extent) for extent in self.extents])
 
     @property
     def ndim(self) -> int:
@@ -104,7 +104,7 @@ class Value:
 
     @property
     def size(self) -> Any:
-        return _size(affine.product(*self.extents))
+        return size_of(affine.product(*self.extents))
 
     @property
     def weak(self) -> bool:
@@ -326,7 +326,7 @@ class Index(Value):
 
     @property
     def extent(self) -> Any:
-        return _size(language.extents.known(self.axis))
+        return size_of(language.extents.known(self.axis))
 
     def __repr__(self) -> str:
         return f"<{language.extents.show_indices([self.axis])}>"
@@ -360,7 +360,7 @@ class Padded:
         return f"{self._value}.padded(...)"
 
 
-def _size(extent: Extent) -> Any:
+def size_of(extent: Extent) -> Any:
     return extent if isinstance(extent, int) else Value(affine.index(extent), (), INT64, origin=Origin.NUMBERS)
 
 

@@ -1,9 +1,11 @@
 """Ops as autograd functions. Here a leaf is a tensor or a number."""
 
+import contextlib
+import contextvars
 import copy
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,12 +30,14 @@ from einkern.language.tree import LEAF, flatten, unflatten
 
 SYMBOLIC_NUMBERS: dict[type, float] = {torch.SymFloat: 0.0, torch.SymInt: 0, torch.SymBool: False}
 
+_is_inlining = contextvars.ContextVar("is_inlining", default=False)
+
 
 def call(flat: FlatOp, leaves: Leaves) -> Any:
     """The results, whatever transforms and modes are in force."""
     if transforms_are_active() or any(map(has_tangent, leaves)):
         return _recomputing(flat, leaves)
-    if is_grad_enabled() and any(wanted := wanted_among(leaves)) and not _needs_node(leaves):
+    if is_grad_enabled() and any(wanted := wanted_among(leaves)) and not _needs_node(flat, leaves):
         return recorder(flat, layouts_of(leaves), wanted)(leaves)
     return _run(flat, leaves)
 
@@ -82,12 +86,22 @@ def by_partition(flat: FlatOp, wanted: Mask) -> nodes.Serve:
     return serve
 
 
-def _needs_node(leaves: Leaves) -> bool:
-    return is_saving() or are_symbolic(leaves)
+@contextlib.contextmanager
+def inlining() -> Iterator[None]:
+    """Round the making of a graph whose ops will be inlined, which cannot be done with a trace for dynamic axes."""
+    token = _is_inlining.set(True)
+    try:
+        yield
+    finally:
+        _is_inlining.reset(token)
+
+
+def _needs_node(flat: FlatOp, leaves: Leaves) -> bool:
+    return is_saving() or are_symbolic(leaves) or (_is_inlining.get() and any(axes for _, axes in flat.dynamic))
 
 
 def _run(flat: FlatOp, leaves: Leaves) -> Any:
-    if _needs_node(leaves):
+    if _needs_node(flat, leaves):
         return nodes.call(flat, leaves, layouts_of(leaves))
     run = flat.derived(runner, layouts_of(leaves))
     return run.variant.assemble(run(leaves))

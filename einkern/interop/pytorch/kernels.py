@@ -18,6 +18,7 @@ from einkern.interop.pytorch.nodes import Node
 from einkern.interop.pytorch.private import below_autograd
 from einkern.interop.pytorch.runner import Runner
 from einkern.jit.memo import hold_weakly
+from einkern.language.value import Value
 from einkern.runtime import cache
 
 
@@ -27,6 +28,11 @@ def run(handle: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def empty_results(handle: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return _callee(handle).empty_results(tensors)
+
+
+def inline(handle: str, values: Sequence[Value]) -> list[Value]:
+    """For einkern's own back end: the call as part of the trace that is being recorded."""
+    return _callee(handle).inline(values)
 
 
 def follow_gradients(handle: str, tensors: Sequence[torch.Tensor]) -> Any:

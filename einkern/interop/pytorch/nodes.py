@@ -27,7 +27,10 @@ from einkern.jit.layout import Layout, Layouts, dense_strides
 from einkern.jit.memo import remember
 from einkern.jit.unification import with_most
 from einkern.jit.variant import Variant
+from einkern.language.promotion import converted
 from einkern.language.sites import error
+from einkern.language.tree import flatten
+from einkern.language.value import Origin, Value
 from einkern.runtime.native import native
 
 Run: TypeAlias = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -105,6 +108,11 @@ class Node:
         if (key := native().describe(tuple(tensors))) is None:
             return self._launch(tensors)(tensors)
         return (self._launches.get(key) or remember(self._launches, key, self._launch(tensors), len(tensors)))(tensors)
+
+    def inline(self, values: Sequence[Value]) -> list[Value]:
+        pairs = zip(values, self.layouts, strict=True)
+        leaves = [converted(value, value.element, Origin.NUMBERS) if own.weak else value for value, own in pairs]
+        return flatten(self.flat.inline(leaves))[0]
 
     def layouts_of(self, tensors: Sequence[torch.Tensor]) -> Layouts:
         """A number comes as a tensor, and stays weak."""

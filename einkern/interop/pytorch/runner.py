@@ -19,6 +19,7 @@ from einkern.jit.memo import remember
 from einkern.jit.variant import Variant
 from einkern.language.sites import error
 from einkern.language.tree import flatten, map_leaves
+from einkern.language.value import Value
 from einkern.runtime.native import native
 
 OPENMP = Device(borrows_threads=True)
@@ -57,6 +58,9 @@ class Runner:
 
     def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [empty(layout.shape, layout, tensors) for layout in self.variant.results]
+
+    def inline(self, values: Sequence[Value]) -> list[Value]:
+        return self.variant.splice(values)
 
     def _run_on_cpu(self, leaves: Sequence[Any]) -> Any:
         arrays = self._fitted(leaves)

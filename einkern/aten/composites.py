@@ -1,0 +1,72 @@
+"""Operators that PyTorch takes apart before any table sees them. While a graph is traced, they call `ek.nn` instead.
+
+They are then ops like a user's own: inlined, with a gradient that einkern derives and that keeps little.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from einkern import EinkernError, nn
+from einkern.aten.randomness import seed_on
+
+aten = torch.ops.aten
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    seed = seed_on(query.device) if dropout_p else None
+    output = nn.scaled_dot_product_attention(
+        query, key, value, attn_mask, float(dropout_p), bool(is_causal), scale, enable_gqa, seed
+    )
+    # A model may view the result as PyTorch's fused kernels lay it out, which is as the query is.
+    is_fused = query.ndim == 4 and (
+        query.is_cuda or not (dropout_p or (attn_mask is not None and attn_mask.requires_grad))
+    )
+    return (
+        aten.copy(torch.empty_like(query), output) if is_fused and output.shape == query.shape else output.contiguous()
+    )
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: _attention,
+}
+
+
+@contextlib.contextmanager
+def replacing_composites() -> Iterator[None]:
+    """Only PyTorch's tracers look at an operator's Python kernels, so eager calls on other threads do not notice."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    before = {op: dict(op.py_kernels) for op in _RULES}
+
+    def replacement(op: Any) -> Callable[..., Any]:
+        def kernel(*args: Any, **options: Any) -> Any:
+            with contextlib.suppress(EinkernError):  # PyTorch's own has more cases, and else the better message
+                return _RULES[op](*args, **options)
+            own = before[op].get(key)
+            return own(*args, **options) if own else op._op_dk(key, *args, **options)
+
+        return kernel
+
+    def install(kernels: dict[Any, Any]) -> None:
+        for op, own in kernels.items():
+            op.py_kernels = own
+            op._dispatch_cache.clear()
+
+    install({op: own | {key: replacement(op)} for op, own in before.items()})
+    try:
+        yield
+    finally:
+        install(before)

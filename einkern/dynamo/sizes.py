@@ -1,0 +1,127 @@
+"""PyTorch's symbolic integers, as dynamic extents when a graph is traced and as numbers when it runs."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from einkern.ir import affine, build
+from einkern.ir.dtypes import INT64
+from einkern.ir.nodes import Extent, Symbol
+from einkern.jit.dynamic import LONGEST
+
+Values = Mapping[Any, Any]  # by sympy's symbol
+
+_OPERATORS = {"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod"}
+_OPERATORS |= {"Max": "maximum", "Min": "minimum"}
+_LEAST_BATCH, _LEAST_LENGTH = 8, 64  # to tune for, however short the first call's are
+
+
+def expression(size: Any) -> Any:
+    """A number, or sympy's expression if it varies."""
+    if not isinstance(size, torch.SymInt | torch.SymBool):
+        return size
+    return size.node.expr if size.node.expr.free_symbols else evaluate(size.node.expr, {})
+
+
+def varies(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
+def expressions_in(value: Any) -> list[Any]:
+    """The integers that vary, in a number or in the shapes of tensors."""
+    leaves = [leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in tree_leaves(value)]
+    return [size.node.expr for sizes in leaves for size in sizes if varies(size)]
+
+
+def evaluate(expr: Any, values: Values) -> int:
+    if isinstance(expr, int):
+        return expr
+    if expr.is_Symbol:
+        return int(values[expr])
+    return _evaluated(expr, tuple([(symbol, values[symbol]) for symbol in expr.free_symbols]))
+
+
+@functools.lru_cache(maxsize=4096)
+def _evaluated(expr: Any, values: tuple[tuple[Any, int], ...]) -> int:
+    number = expr.xreplace(dict(values))
+    return int(bool(number) if getattr(number, "is_Boolean", False) else number)
+
+
+def bindings(fake: Any, known: set[Any]) -> list[tuple[Any, Any]]:
+    """For each new symbol that `fake` has on its own, a function that finds its value in the real thing."""
+    places: list[tuple[Any, Any]] = []
+    if isinstance(fake, torch.SymInt):
+        places = [(fake.node.expr, int)]
+    elif isinstance(fake, torch.SymBool):  # of a tensor's item, PyTorch makes `Eq(u, 1)`
+        places = [(symbol, int) for symbol in fake.node.expr.args[:1]]
+    elif isinstance(fake, torch.Tensor) and not fake.is_nested:
+        queries = [("size", fake.shape), *([("stride", fake.stride())] if fake.layout == torch.strided else [])]
+        places = [(expression(size), _query(name, axis)) for name, sizes in queries for axis, size in enumerate(sizes)]
+        places += [(expression(fake.storage_offset()), _query("storage_offset"))] * (fake.layout == torch.strided)
+    found = []
+    for expr, find in places:
+        if getattr(expr, "is_Symbol", False) and expr not in known:
+            known.add(expr)
+            found.append((expr, find))
+    return found
+
+
+def _query(name: str, *args: int) -> Any:
+    return lambda tensor: getattr(tensor, name)(*args)
+
+
+def rounded(values: Values, leading: set[Any], ranges: Mapping[Any, Any]) -> dict[Any, int]:
+    """Sizes to tune for. A `leading` axis is taken for a batch."""
+
+    def size(symbol: Any, value: int) -> int:
+        power = max(1 << (value - 1).bit_length(), _LEAST_BATCH if symbol in leading else _LEAST_LENGTH)
+        return int(min(power, ranges[symbol].upper)) if value > 0 and symbol in ranges else value
+
+    return {symbol: size(symbol, value) for symbol, value in values.items()}
+
+
+class Extents:
+    """The extent for each of `expressions`. One that index arithmetic cannot spell is a symbol of its own."""
+
+    def __init__(self, expressions: Iterable[Any], typical: Values, ranges: Mapping[Any, Any]) -> None:
+        self._typical, self._ranges = typical, ranges
+        self.symbols: dict[Symbol, Any] = {}
+        self._known: dict[Any, Extent] = {}
+        for expr in expressions:
+            self._extent(expr)
+
+    def __getitem__(self, size: Any) -> Extent:
+        return self._extent(expression(size))
+
+    def at(self, values: Values) -> dict[Symbol, int]:
+        return {symbol: evaluate(expr, values) for symbol, expr in self.symbols.items()}
+
+    def _extent(self, expr: Any) -> Extent:
+        if isinstance(expr, int) or expr.is_Integer:
+            return int(expr)
+        if expr not in self._known:
+            self._known[expr] = affine.extent(self._translated(expr))
+        return self._known[expr]
+
+    def _translated(self, expr: Any) -> Extent:
+        kind = type(expr).__name__
+        if expr.args and all(arg.is_integer for arg in expr.args):
+            if expr.is_Add:
+                return affine.add(*map(self._extent, expr.args))
+            if expr.is_Mul:
+                return affine.product(*map(self._extent, expr.args))
+            if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+                return affine.product(*[self._extent(expr.base)] * int(expr.exp))
+            if kind in _OPERATORS:
+                operands = (affine.index(self._extent(arg)) for arg in expr.args)
+                return functools.reduce(functools.partial(build.apply, _OPERATORS[kind]), operands)
+        typical, known = evaluate(expr, self._typical), self._ranges.get(expr)
+        bounds = (0, LONGEST) if 0 <= typical <= LONGEST else INT64.limits
+        if known is not None:
+            bounds = int(max(bounds[0], known.lower)), int(min(bounds[1], known.upper))
+        symbol = Symbol(f"N{len(self.symbols) or ''}", (min(bounds[0], typical), max(bounds[1], typical)), typical)
+        self.symbols[symbol] = expr
+        return symbol
