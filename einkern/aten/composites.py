@@ -36,7 +36,7 @@ def _attention(
         query.is_cuda or not (dropout_p or (attn_mask is not None and attn_mask.requires_grad))
     )
     return (
-        aten.copy(torch.empty_like(query), output) if is_fused and output.shape == query.shape else output.contiguous()
+        torch.empty_like(query).copy_(output) if is_fused and output.shape == query.shape else output.contiguous()
     )
 
 
