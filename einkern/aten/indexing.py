@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import einkern as ek
-from einkern import Value
+from einkern import Value, nn
 from einkern.aten.folding import is_same
 from einkern.aten.table import Result, along_axis, counting, entry, is_float, is_tensor, lacks, on_axis
 
+_MODES = ("sum", "mean", "max")
 _UPDATES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
 
 
@@ -23,6 +24,42 @@ def embedding_backward(cotangent: Value, ids: Value, rows: Any, padding: Any, by
         cotangent /= ek.zeros(rows, "int64").at[ids].add(1, mode="drop").padded(1)[ids][..., None]
     zeros = ek.zeros((rows, cotangent.shape[-1]), cotangent.dtype)
     return zeros.at[ek.where(ids == padding, -1, ids)].add(cotangent, mode="drop")
+
+
+@entry("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(weight: Value, ids: Value, offsets: Value, *options: Any, result: Sequence[Result]) -> list[Value]:
+    """With what its gradient takes: the bag of each id, the size of each bag, and the row of each maximum."""
+    _, mode, _, scales, include_last, padding = options
+    kept = None if padding < 0 else padding
+    output = nn.embedding_bag(ids, weight, offsets, None, 2, False, _MODES[mode], False, scales, include_last, kept)
+    bags = _bags(ids, offsets)
+    sizes = ek.zeros(result[2].shape, "int64").at[ek.where(ids == padding, -1, bags)].add(1, mode="drop")
+    if _MODES[mode] != "max":
+        return [output, bags[: result[1].shape[0]], sizes, sizes.padded(0)[: result[3].shape[0]]]
+    is_peak = (weight[ids] == output.padded(0)[bags]) & (ids != padding)[:, None]
+    places = ek.where(is_peak, counting(ids.shape[0], 0, 2), ids.shape[0])
+    return [output, bags, sizes, ids.padded(0)[ek.full(output.shape, ids.shape[0]).at[bags].min(places, mode="drop")]]
+
+
+@entry("_embedding_bag_backward")
+def embedding_bag_backward(cotangent: Value, ids: Value, offsets: Value, _bags_of: Value, *rest: Any) -> Value:
+    sizes, peaks, rows, by_frequency, mode, _, scales, padding = rest
+    sizes = sizes[: cotangent.shape[0], None]
+    if _MODES[mode] == "max":
+        zeros = ek.zeros((rows, cotangent.shape[1]), cotangent.dtype)
+        return zeros.at[ek.where(sizes > 0, peaks, -1), ek.arange(cotangent.shape[1])].add(cotangent, mode="drop")
+    each = (cotangent / ek.maximum(sizes, 1) if _MODES[mode] == "mean" else cotangent).padded(0)[_bags(ids, offsets)]
+    return embedding_backward(each if scales is None else each * scales[:, None], ids, rows, padding, by_frequency)
+
+
+@entry("_embedding_bag_per_sample_weights_backward")
+def embedding_bag_scales_backward(cotangent: Value, weight: Value, ids: Value, offsets: Value, *rest: Any) -> Value:
+    return ek.where(ids == rest[-1], 0, ek.sum(cotangent.padded(0)[_bags(ids, offsets)] * weight.padded(0)[ids], 1))
+
+
+@entry("take")
+def take(x: Value, positions: Value) -> Value:
+    return x.flatten()[_key(x.flatten(), [positions])]
 
 
 @entry("index_select")
@@ -115,6 +152,10 @@ def scatter_reduce(x: Value, dim: int, positions: Value, source: Value, reduce: 
     if is_same(positions.size, 0):
         return x
     return _reduced(x, _key_along(dim, positions), _corner(source, positions), reduce, include_self)
+
+
+def _bags(ids: Value, offsets: Value) -> Value:
+    return ek.searchsorted(offsets, ek.arange(ids.shape[0]), "right") - 1
 
 
 def _reduced(x: Value, key: Any, source: Value, reduce: str, include_self: bool) -> Value:

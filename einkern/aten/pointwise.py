@@ -34,7 +34,7 @@ for _name, _op in (("left", operator.lshift), ("right", operator.rshift)):
 pointwise("neg")(operator.neg)
 pointwise("bitwise_not logical_not")(operator.invert)
 pointwise("mul.Tensor mul.Scalar")(operator.mul)
-pointwise("div.Tensor div.Scalar")(operator.truediv)
+pointwise("div.Tensor div.Scalar true_divide.Tensor")(operator.truediv)
 pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")(operator.mod)
 pointwise("reciprocal")(lambda x: 1 / x)
 pointwise("clamp clamp.Tensor hardtanh")(ek.clip)

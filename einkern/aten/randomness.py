@@ -127,6 +127,14 @@ def _normal_of_size(mean: float, std: float, size: Sequence[Any], **options: Any
     return mean + std * _randn(size, **options)
 
 
+@_decomposes(aten.rrelu_with_noise_functional.default)
+def _rrelu(x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False) -> Any:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (low + high) / 2), noise.clone()
+    slopes = torch.where(x > 0, 1, low + (high - low) * _fractions(x)).to(x.dtype)
+    return x * slopes, slopes
+
+
 @_decomposes(aten.native_dropout.default)
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:

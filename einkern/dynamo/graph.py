@@ -51,11 +51,9 @@ class Graph:
             for at, node in enumerate(self._placeholders)
             if at in static and node not in written and _is_fixed(node)
         }
-        self.symbols: set[Any] = set()
-        scalars_first = sorted(self._placeholders, key=lambda node: isinstance(value_of(node), torch.Tensor))
-        self._bindings = [
-            (node, *pair) for node in scalars_first for pair in sizes.bindings(value_of(node), self.symbols)
-        ]
+        known: set[Any] = set()
+        self.bindings = {node: found for node in everything if (found := sizes.bindings(value_of(node), known))}
+        self._bindings = [(node, *pair) for node in self._placeholders for pair in self.bindings.get(node, ())]
         fakes = (getattr(tensor, "fake_mode", None) for tensor in kinds.tensors_of(*everything))
         self.ranges = next((mode.shape_env.var_to_range for mode in fakes if mode and mode.shape_env), {})
         self._plan = Plan(self, calls, everything[-1].all_input_nodes, {})
@@ -97,6 +95,7 @@ class Plan:
     def __init__(self, graph: Graph, calls: Sequence[Node], wanted: Sequence[Node], obstacles: dict[Node, str]) -> None:
         self.graph = graph
         found = {node: kinds.obstacle(node) for node in calls if not (kinds.is_item(node) or kinds.is_formula(node))}
+        found |= {node: found[node] or "its size depends on data" for node in found if node in graph.bindings}
         self._left = {node: why for node, why in (found | obstacles).items() if why}
         self._left |= {node: "" for node in calls if kinds.is_item(node) and node.args[0] in self._left}
         self.lazy = {
@@ -117,9 +116,6 @@ class Plan:
                 )
                 self._steps.insert(0, (step, [node for node in reads if node not in live and node not in group]))
                 live.update(reads)
-        for step, _ in self._steps:
-            if isinstance(step, _Call):
-                step.bindings = sizes.bindings(value_of(step.node), graph.symbols)
 
     def __call__(self, env: Env) -> None:
         for step, dead in self._steps:
@@ -194,7 +190,7 @@ class _Kernels:
 
 class _Call:
     def __init__(self, plan: Plan, node: Node, obstacle: str) -> None:
-        self._graph, self.node, self.bindings = plan.graph, node, list[tuple[Any, Any]]()
+        self._graph, self.node, self.bindings = plan.graph, node, plan.graph.bindings.get(node, ())
         self._obstacle = obstacle if _falls_back(node) else None
         self._target: Any = _CONTROL_FLOW.get(name_of(node), node.target)
         self._fetch = _fetcher(node.all_input_nodes, plan.lazy)
@@ -269,6 +265,6 @@ def _fetcher(wanted: Sequence[Any], lazy: Collection[Node]) -> Callable[[Env], t
 def _evaluator(node: Node) -> Callable[[Env], Any]:
     target: Any = node.target
     if name_of(node) in SIZE_QUERIES:  # the tensor may never be stored
-        expr = sizes.expression(value_of(node))
-        return lambda env: sizes.evaluate(expr, env)
+        expr, (tensor, *rest) = sizes.expression(value_of(node)), node.args
+        return lambda env: target(env[tensor], *rest) if tensor in env else sizes.evaluate(expr, env)
     return lambda env: target(*map_arg(node.args, env.__getitem__), **map_arg(node.kwargs, env.__getitem__))

@@ -53,6 +53,8 @@ def _evaluated(expr: Any, values: tuple[tuple[Any, int], ...]) -> int:
 def bindings(fake: Any, known: set[Any]) -> list[tuple[Any, Any]]:
     """For each new symbol that `fake` has on its own, a function that finds its value in the real thing."""
     places: list[tuple[Any, Any]] = []
+    if isinstance(fake, list | tuple):
+        return [(expr, _of_item(at, find)) for at, part in enumerate(fake) for expr, find in bindings(part, known)]
     if isinstance(fake, torch.SymInt):
         places = [(fake.node.expr, int)]
     elif isinstance(fake, torch.SymBool):  # of a tensor's item, PyTorch makes `Eq(u, 1)`
@@ -67,6 +69,10 @@ def bindings(fake: Any, known: set[Any]) -> list[tuple[Any, Any]]:
             known.add(expr)
             found.append((expr, find))
     return found
+
+
+def _of_item(at: int, find: Any) -> Any:
+    return lambda parts: find(parts[at])
 
 
 def _query(name: str, *args: int) -> Any:

@@ -43,7 +43,7 @@ def users_frame() -> FrameType:
     frame = sys._getframe(2)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__", "").startswith(("numpy.", "torch.", "contextlib"))
+        or frame.f_globals.get("__name__", "").partition(".")[0] in ("numpy", "torch", "contextlib")
     ):
         frame = frame.f_back
     return frame
