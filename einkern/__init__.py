@@ -47,7 +47,7 @@ if _typing.TYPE_CHECKING:
     from einkern.jit.bench import bench as bench
 else:
     __all__ = [name for name, value in globals().items() if callable(value) and name[0] != "_"]
-    __all__ += ["aot", "bench", "nn", "scalar", "testing", "to_device"]
+    __all__ += ["aot", "bench", "nn", "profile", "scalar", "testing", "to_device"]
 
     def __getattr__(name: str) -> object:
         """These are imported when they are first used."""
@@ -72,4 +72,4 @@ else:
         return found
 
     def __dir__() -> list[str]:
-        return [*__all__, "profile", "__version__"]  # not in `__all__`, as it needs PyTorch
+        return [*__all__, "__version__"]

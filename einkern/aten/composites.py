@@ -35,9 +35,7 @@ def _attention(
     is_fused = query.ndim == 4 and (
         query.is_cuda or not (dropout_p or (attn_mask is not None and attn_mask.requires_grad))
     )
-    return (
-        torch.empty_like(query).copy_(output) if is_fused and output.shape == query.shape else output.contiguous()
-    )
+    return torch.empty_like(query).copy_(output) if is_fused and output.shape == query.shape else output.contiguous()
 
 
 _RULES: dict[Any, Callable[..., Any]] = {

@@ -27,11 +27,14 @@ _MORE = """
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = {**core(), **get_decompositions([getattr(aten, name) for name in _MORE.split()])}
-    found |= {aten.masked_select.default: _masked_select}
-    return {op: rule for op, rule in found.items() if op.name() not in TABLE} | RANDOM
+    found: dict[Any, Any] = {**core(), **get_decompositions([getattr(aten, name) for name in _MORE.split()])}
+    return (
+        {op: rule for op, rule in found.items() if op.name() not in TABLE}
+        | RANDOM
+        | {aten.masked_select.default: _masked_select}
+    )
 
 
-def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
-    return x.flatten()[mask.flatten()]
+def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
+    """The table's entry takes a mask that does not broadcast, so that it can be counted."""
+    return NotImplemented if x.shape == mask.shape else torch.masked_select(*torch.broadcast_tensors(x, mask))  # type: ignore[no-untyped-call]

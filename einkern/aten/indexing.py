@@ -87,6 +87,11 @@ def unchecked_index(x: Value, items: Sequence[Value | None]) -> Value:
     return x.padded(0)[_key(x, items)]
 
 
+@entry("masked_select")
+def masked_select(x: Value, mask: Value, *, result: Result) -> Value:
+    return index(x.flatten(), [mask.flatten()], result=result)
+
+
 @entry("index_put _unsafe_index_put")
 def index_put(x: Value, items: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     given = [(axis, item) for axis, item in enumerate(items) if item is not None]

@@ -53,7 +53,7 @@ def sub(x: Any, y: Any, alpha: Any = 1) -> Any:
 
 
 @pointwise("div.Tensor_mode div.Scalar_mode")
-def divide(x: Value, y: Any, rounding: str | None) -> Value:
+def divide(x: Value, y: Any, rounding: str | None) -> Any:
     if rounding == "floor":
         return x // y
     if rounding is None or is_float(x):

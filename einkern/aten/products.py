@@ -5,7 +5,7 @@ from typing import Any
 
 import einkern as ek
 from einkern import Value
-from einkern.aten.folding import Folded, is_same_shape
+from einkern.aten.folding import Folded, is_same, is_same_shape
 from einkern.aten.table import Result, entry, pulled
 
 
@@ -26,7 +26,7 @@ def mm(a: Value | Folded, b: Value | Folded, _dtype: Any = None, *, result: Resu
 
 @entry("addmm baddbmm", folded=True)
 def addmm(bias: Any, a: Any, b: Any, beta: Any, alpha: Any, *, result: Result) -> Folded:
-    product = mm(a, b, result=result)
+    product, (beta, alpha) = mm(a, b, result=result), _factors(result, beta, alpha)
     total = product.value if _is(alpha, 1) else alpha * product.value
     if not _is(beta, 0):  # and then not even a NaN in `bias` counts
         term = ek.broadcast_to(Folded.of(bias).whole, result.shape)
@@ -36,7 +36,8 @@ def addmm(bias: Any, a: Any, b: Any, beta: Any, alpha: Any, *, result: Result) -
 
 
 @entry("addbmm")
-def addbmm(bias: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+def addbmm(bias: Value, a: Value, b: Value, beta: Any, alpha: Any, *, result: Result) -> Value:
+    beta, alpha = _factors(result, beta, alpha)
     total: Value = alpha * ek.einsum("nik,nkj->ij", a, b)
     return total if _is(beta, 0) else total + beta * bias
 
@@ -55,7 +56,9 @@ def cdist(x: Value, y: Value, p: float, _mode: Any = None) -> Value:
 @entry("_cdist_backward")
 def cdist_backward(cotangent: Value, x: Value, y: Value, p: float, distances: Value, *, result: Result) -> Value:
     slopes = _slopes(x[..., :, None, :] - y[..., None, :, :], distances, p)
-    return ek.sum(cotangent[..., None] * slopes, -2)
+    gradient = ek.sum(cotangent[..., None] * slopes, -2)
+    gradient = gradient.sum(tuple(range(gradient.ndim - len(result.shape))))
+    return gradient.sum([axis for axis, size in enumerate(result.shape) if is_same(size, 1)], keepdims=True)
 
 
 @entry("_pdist_forward")
@@ -73,6 +76,11 @@ def _finer(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
     if is_same_shape(left, right) or len(right) < 2:
         return left
     return right if len(left) < 2 else (math.prod(left),)
+
+
+def _factors(result: Result, *numbers: Any) -> list[Any]:
+    """For integer matrices, PyTorch truncates them."""
+    return [int(x) if isinstance(x, float) and not result.dtype.is_floating_point else x for x in numbers]
 
 
 def _is(number: Any, constant: int) -> bool:

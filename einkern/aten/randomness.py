@@ -123,7 +123,7 @@ def _normal(mean: Any, std: Any = 1) -> Any:
 
 
 @_decomposes(aten.normal.float_float)
-def _normal_of_size(mean: float, std: float, size: Sequence[Any], **options: Any) -> Tensor:
+def _normal_of_size(mean: float, std: float, size: Sequence[Any], **options: Any) -> Any:
     return mean + std * _randn(size, **options)
 
 

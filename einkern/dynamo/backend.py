@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+import einkern.interop.pytorch  # noqa: F401  (registers tensors with the runtime)
 from einkern.aten.composites import replacing_composites
 from einkern.aten.decompositions import decompositions
 from einkern.aten.randomness import draws_seed

@@ -32,6 +32,8 @@ def _counted(node: Node) -> tuple[Any, Node, int] | None:
     match name_of(node):
         case "aten::nonzero":
             return aten.count_nonzero.default, args[0], 0
+        case "aten::masked_select":
+            return aten.count_nonzero.default, args[1], 0
         case "aten::repeat_interleave.Tensor":
             return aten.sum.default, args[0], 0
         case "aten::index.Tensor":

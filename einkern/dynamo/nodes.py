@@ -3,7 +3,6 @@
 import operator
 import os
 import re
-from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -12,12 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from einkern.aten import TABLE
 from einkern.aten.randomness import draws_seed
-from einkern.ir import traverse
 from einkern.ir.dtypes import DTYPES
 from einkern.language.sites import Site, here
 
 SIZE_QUERIES = frozenset(f"aten::sym_{name}" for name in ("size.int", "stride.int", "numel", "storage_offset"))
-NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 # These compute nothing, so PyTorch runs them without a warning.
 _BOOKKEEPING = re.compile(
@@ -29,7 +26,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 def name_of(node: Node) -> str:
     """Such as `aten::add.Tensor`. A higher-order operator that only wraps another has the name of that one."""
     target: Any = next((arg for arg in node.args[:2] if isinstance(arg, torch._ops.OpOverload)), node.target)
-    return str(target.name() if isinstance(target, torch._ops.OperatorBase) else getattr(target, "__name__", target))
+    return str(target.name() if hasattr(target, "py_kernels") else getattr(target, "__name__", target))
+
+
+def shown(node: Node) -> str:
+    return name_of(node).replace("::", ".")
 
 
 def value_of(node: Node) -> Any:
@@ -63,6 +64,11 @@ def is_formula(node: Node) -> bool:
     return node.op == "call_function" and ((is_python and not tensors_of(node)) or name_of(node) in SIZE_QUERIES)
 
 
+def is_guarded(node: Node) -> bool:
+    """An assertion about a shape or a type, which Dynamo's guards have settled."""
+    return name_of(node) == "aten::_assert_tensor_metadata"
+
+
 def mutates(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -76,7 +82,7 @@ def computes(node: Node) -> bool:
     """Whether to leave it to PyTorch is to fall back."""
     if is_item(node) or is_view(node) or is_transfer(node) or draws_seed(node) or _BOOKKEEPING.match(name_of(node)):
         return False
-    return not any(tensor.is_meta or tensor.device.type == "meta" for tensor in tensors_of(node))
+    return not any(tensor.device.type == "meta" for tensor in tensors_of(node))
 
 
 def obstacle(node: Node) -> str | None:
@@ -93,15 +99,6 @@ def obstacle(node: Node) -> str | None:
         if tensor.device.type not in ("cpu", "cuda"):
             return f"einkern does not run on {tensor.device}"
     return "it takes a complex number" if any(isinstance(arg, complex) for arg in node.args) else None
-
-
-def sources(nodes: Iterable[Node], lazy: Container[Node]) -> list[Node]:
-    """Those of `nodes` that are not `lazy`, and what the others are worked out from."""
-
-    def operands(node: Node) -> list[Node]:
-        return node.all_input_nodes if node in lazy and name_of(node) not in SIZE_QUERIES else []
-
-    return [node for node in traverse.postorder(nodes, operands) if node not in lazy]
 
 
 def site_of(node: Node) -> Site:

@@ -2,40 +2,33 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.fx import Node
-
-from einkern.dynamo.graph import WATCHERS, Graph
-from einkern.dynamo.nodes import is_item, name_of, site_of
-from einkern.dynamo.segment import Segment
 from einkern.errors import TraceError
-from einkern.interop.pytorch.memory import as_numpy
-from einkern.ir.provenance import Origin
-from einkern.jit.arguments import Leaves, admit
-from einkern.jit.bench import Timing, measure
-from einkern.jit.captions import caption
+from einkern.jit.bench import Timing
 from einkern.language.sites import error
 
 _MOST_ROWS = 20
 
+_open: dict["Profile", int] = {}  # each with its thread
+
 
 class Profile:
-    """`compiled` counts the operators that einkern ran, by name, and `fallbacks` says why it left each other one.
+    """What `ek.profile` returns. It prints as a table.
 
-    `timings` has one item for each kernel on the CPU, in order, and one for each call that fell back.
+    `graphs` counts the graphs that ran, by kind, and `compiled` their operators that einkern ran, by name. `fallbacks`
+    says why it left each other one. `timings` has an item for each kernel on the CPU and each call that fell back.
     """
 
     def __init__(self) -> None:
+        self.graphs: Counter[str] = Counter()
         self.compiled: Counter[str] = Counter()
         self.fallbacks: dict[str, str] = {}
         self.timings: list[Timing] = []
-        self._graphs: Counter[str] = Counter()
 
     def __repr__(self) -> str:
-        graphs = " and ".join(f"{count} {kind} graph{'s' * (count != 1)}" for kind, count in self._graphs.items())
+        graphs = " and ".join(f"{count} {kind} graph{'s' * (count != 1)}" for kind, count in self.graphs.items())
         lines = [f"{graphs}: {self.compiled.total():,} operators compiled, {len(self.fallbacks)} left to PyTorch"]
         lines += [f"  {name}: {why}" for name, why in self.fallbacks.items()]
         by_line = defaultdict[str, list[Timing]](list)
@@ -51,51 +44,18 @@ class Profile:
         return "\n".join(lines)
 
 
-class _Watcher:
-    """It hears from this thread alone, and from autograd's, which run the backward graphs of a GPU."""
-
-    def __init__(self) -> None:
-        self.profile, self._thread = Profile(), threading.current_thread()
-
-    def entered(self, graph: Graph) -> None:
-        if self._minds(graph):
-            self.profile._graphs[graph.kind] += 1
-
-    def compiled(self, graph: Graph, segment: Segment, items: Leaves, frozen: Sequence[Any], values: Any) -> None:
-        if not self._minds(graph):
-            return
-        variant = segment.variant(items, frozen, values)
-        self.profile.compiled.update(_shown(node) for node in segment.nodes if not is_item(node))
-        if not any(isinstance(item, torch.Tensor) and item.is_cuda for item in (*items, *frozen)):
-            arrays = tuple([admit(as_numpy(item)) if isinstance(item, torch.Tensor) else item for item in items])
-            for timing in measure(variant, arrays, borrows_threads=True)[0]:
-                if graph.kind == "backward":
-                    timing.is_gradient = True
-                    timing.lines = tuple(f"gradient of {line.removeprefix('gradient of ')}" for line in timing.lines)
-                self.profile.timings.append(timing)
-
-    def fell_back(self, graph: Graph, node: Node, why: str, seconds: float) -> None:
-        if self._minds(graph):
-            timing, name = Timing(_shown(node), seconds, 0, 0), _shown(node)
-            timing.lines = (f"{name} in PyTorch, at {caption(Origin(site_of(node)), name)}",)
-            self.profile.timings.append(timing)
-            self.profile.fallbacks[name] = why
-
-    def _minds(self, graph: Graph) -> bool:
-        return threading.current_thread() is self._thread or graph.kind == "backward"
-
-
 def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
-    """Calls `function` once, and reports on all that `torch.compile(backend="einkern")` ran meanwhile. Print it."""
-    WATCHERS.append(watcher := _Watcher())
+    """Calls `function` once, and reports on all that `torch.compile(backend="einkern")` ran meanwhile."""
+    _open[found := Profile()] = threading.get_ident()
     try:
         function(*args, **kwargs)
     finally:
-        WATCHERS.remove(watcher)
-    if not watcher.profile._graphs:
+        del _open[found]
+    if not found.graphs:
         raise error(TraceError, 'this ran nothing that comes from torch.compile(..., backend="einkern")')
-    return watcher.profile
+    return found
 
 
-def _shown(node: Node) -> str:
-    return name_of(node).replace("::", ".")
+def profiles_of(kind: str) -> list[Profile]:
+    """Those that a graph of this kind reports to now. Autograd may run a backward one on a thread of its own."""
+    return [each for each, thread in list(_open.items()) if thread == threading.get_ident() or kind == "backward"]

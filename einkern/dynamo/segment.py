@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from einkern.errors import BoundsError, DivisionError
 from einkern.interop.pytorch.memory import layout_of_tensor
 from einkern.interop.pytorch.private import is_zero_tensor
 from einkern.interop.pytorch.runner import OPENMP, on_gpu
-from einkern.jit.arguments import Leaves, layout_of
+from einkern.jit.arguments import Leaves, admit, layout_of
+from einkern.jit.bench import Timing, measure
 from einkern.jit.launcher import Writer
 from einkern.jit.layout import Layout, Layouts, NumpyArray
 from einkern.jit.memo import remember
@@ -76,26 +78,29 @@ class Segment:
         self._instances = Folds(_Instance)
 
     def __call__(self, items: Leaves, frozen: Sequence[torch.Tensor], values: tuple[int, ...]) -> list[torch.Tensor]:
-        instance, key = self._instances[frozen], _describe(items)
-        if key is None and (plain := tuple(map(_plain, items))) and any(map(_differ, plain, items)):
+        instance, outline = self._instances[frozen], _describe(items)
+        if outline is None and any(map(operator.is_not, plain := tuple(map(_plain, items)), items)):
             results = self(plain, frozen, values)
             for at, place in self._written.items():
-                results[at] = items[place].copy_(results[at])
+                is_written = results[at].data_ptr() == items[place].data_ptr()
+                results[at] = items[place] if is_written else items[place].copy_(results[at])
             return results
-        key = key or tuple(map(_outline, items)), values
+        key = outline or tuple(map(_outline, items)), values
         if (launch := instance.launches.get(key)) is None:
             launch = self._launch(instance, items, dict(zip(self.symbols, values, strict=True)))
             remember(instance.launches, key, launch, len(items) + len(self.outputs))
         return launch(items)
 
-    def variant(self, items: Leaves, frozen: Sequence[torch.Tensor], values: tuple[int, ...]) -> Variant:
-        """What this call runs, but with new memory for all of its results."""
+    def timings(self, items: Leaves, frozen: Sequence[torch.Tensor], values: tuple[int, ...]) -> list[Timing]:
+        """Of the kernels that this call would run on the CPU. It changes no input."""
         known = dict(zip(self.symbols, values, strict=True))
         variant = copy.copy(self._variant(self._instances[frozen], items, known))
-        given = map(layout_of_tensor, self._allocator(known)(items))
         if not variant.sizes:
-            variant.results = tuple([Layout.dense(each.dtype, each.shape, each.order) for each in given])
-        return variant
+            outputs = map(layout_of_tensor, self._allocator(known)(items))
+            variant.results = tuple([Layout.dense(each.dtype, each.shape, each.order) for each in outputs])
+        return (
+            [] if self._device.type == "cuda" else measure(variant, tuple(map(admit, items)), borrows_threads=True)[0]
+        )
 
     def _launch(self, instance: _Instance, items: Leaves, values: sizes.Values) -> Launch:
         variant, allocate = self._variant(instance, items, values), self._allocator(values)
@@ -157,25 +162,30 @@ class Segment:
     def _layout(self, node: Node, item: Any) -> Layout:
         """Dynamo guards the strides of what is static, so code for the CPU may count on them."""
         layout, fake = layout_of(item), value_of(node)
-        if None not in layout.strides or not item.is_cpu or any(map(sizes.varies, (*fake.shape, *fake.stride()))):
+        if layout == Layout.dense(layout.dtype, layout.shape, layout.order) or layout.weak:
             return layout
-        return layout._replace(
-            strides=tuple(step * (size > 1) for size, step in zip(item.shape, item.stride(), strict=True))
-        )
+        strides = [step * (size > 1) for size, step in zip(item.shape, item.stride(), strict=True)]
+        if item.is_cpu and not any(map(sizes.varies, (*fake.shape, *fake.stride()))):
+            return layout._replace(strides=tuple(strides))
+        # Two strides of 1, as in a sliding window, must not pass for those of a dense array.
+        return layout if None in layout.strides else layout._replace(strides=(None,) * item.ndim)
 
     def _new_trace(self, layouts: Layouts, values: sizes.Values) -> _Trace:
         """For round sizes, if what the trace assumes of those holds for this call's too."""
         leading = {expr for node in self.inputs for expr in sizes.expressions_in(_first_size(value_of(node)))}
-        trace = None
-        if (typical := sizes.rounded(values, leading, self._ranges)) != values:
+        for typical in dict.fromkeys(
+            tuple(each.items()) for each in (sizes.rounded(values, leading, self._ranges), values)
+        ):
             try:
-                trace = self._trace(layouts, typical)
+                trace = self._trace(layouts, dict(typical))
             except (Untraceable, BoundsError, DivisionError):
-                trace = None
-        if trace is None or not _serves(trace, layouts, values):
-            trace = self._trace(layouts, values)
-        self._traces.append(trace)
-        return trace
+                if dict(typical) == values:
+                    raise
+                continue
+            if _serves(trace, layouts, values):
+                self._traces.append(trace)
+                return trace
+        raise Untraceable(dict.fromkeys(self.nodes, "no trace serves these sizes"))
 
     def _trace(self, layouts: Layouts, typical: sizes.Values) -> _Trace:
         extents = sizes.Extents(self._expressions, typical, self._ranges)
@@ -223,9 +233,5 @@ def _plain(item: Any) -> Any:
     return tensor.clone() if tensor.is_neg() or tensor.data_ptr() % tensor.element_size() else tensor
 
 
-def _differ(left: Any, right: Any) -> bool:
-    return left is not right
-
-
-def _outline(item: Any) -> Hashable:
+def _outline(item: Any) -> Any:
     return (item.shape, item.stride()) if isinstance(item, torch.Tensor) else type(item)

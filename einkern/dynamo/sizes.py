@@ -32,8 +32,17 @@ def varies(size: Any) -> bool:
 
 def expressions_in(value: Any) -> list[Any]:
     """The integers that vary, in a number or in the shapes of tensors."""
-    leaves = [leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,) for leaf in tree_leaves(value)]
-    return [size.node.expr for sizes in leaves for size in sizes if varies(size)]
+    return [size.node.expr for size in _varying(value)]
+
+
+def _varying(value: Any) -> list[Any]:
+    tensors = (leaf for leaf in tree_leaves(value) if not getattr(leaf, "is_nested", False))
+    return [size for leaf in tensors for size in getattr(leaf, "shape", (leaf,)) if varies(size)]
+
+
+def ranges_of(values: Any) -> Mapping[Any, Any]:
+    """What PyTorch knows of the symbols in these numbers and shapes. It may learn more until the graph runs."""
+    return next((size.node.shape_env.var_to_range for size in _varying(values)), {})
 
 
 def evaluate(expr: Any, values: Values) -> int:

@@ -125,9 +125,12 @@ def _copied(source: Any) -> np.ndarray[Any, Any]:
                 "a captured tensor is frozen, so this one, which requires grad, would get none. "
                 "Pass it as an argument, or capture tensor.detach()",
             )
+        if hasattr(source, "fake_mode") or source.is_meta:
+            raise error(TraceError, "this tensor has no data to capture; under torch.compile, make it outside the op")
         element = element_type(source.dtype)
-        source = source.cpu().resolve_neg()
-        source = source.view(torch.int16).numpy().view(element.numpy) if element is BFLOAT16 else source.numpy()
+        with torch._C._DisableTorchDispatch():  # `torch.compile` would make a fake of each step
+            source = source.cpu().resolve_neg()
+            source = source.view(torch.int16).numpy().view(element.numpy) if element is BFLOAT16 else source.numpy()
     elif isinstance(source, np.ma.MaskedArray) if "numpy.ma" in sys.modules else False:
         raise error(TraceError, "a masked array cannot be captured; use its .filled()")
     elif not isinstance(source, np.ndarray | np.generic):

@@ -7,6 +7,7 @@ With no names it takes all operators, which needs about five minutes for each ty
 
 import argparse
 import collections
+import re
 import warnings
 
 import torch
@@ -18,37 +19,45 @@ OPERATORS = {info.full_name: info for info in common_methods_invocations.op_db}
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 # Their results are random or undefined, so only the shapes and types can be compared.
-UNREPEATABLE = {
-    *"bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place normal.number_mean".split(),
-    *"rand_like randint randint_like randn randn_like uniform".split(),
-    *"empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_".split(),
-    *(f"nn.functional.{name}" for name in "dropout dropout2d dropout3d alpha_dropout rrelu".split()),
-    "nn.functional.feature_alpha_dropout.with_train",
-}
+UNREPEATABLE = re.compile(
+    r"bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal|rand|uniform|(new_)?empty|resize_"
+    r"|nn.functional.(dropout|alpha_dropout|rrelu|feature_alpha_dropout.with_train)"
+)
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 def samples_of(name, dtype, count):
     """So many, spread evenly from the last. Each is (input, args, kwargs)."""
     info = OPERATORS[name]
-    wants_gradient = info.supports_autograd and dtype.is_floating_point and dtype in info.supported_backward_dtypes("cpu")
+    is_followed = (
+        info.supports_autograd and dtype.is_floating_point and dtype in info.supported_backward_dtypes("cpu")
+    )
     torch.manual_seed(0)
-    every = [each for each in info.sample_inputs("cpu", dtype, requires_grad=wants_gradient) if not drops(name, each)]
+    every = [each for each in info.sample_inputs("cpu", dtype, requires_grad=is_followed) if not drops(name, each)]
     return [(each.input, each.args, each.kwargs) for each in every[:: -max(len(every) // count, 1)][:count]]
 
 
 def drops(name, sample):
-    return "attention" in name and any(0 < rate < 1 for rate in (*sample.args, sample.kwargs.get("dropout_p")) if isinstance(rate, float))
+    """Attention with dropout."""
+    rates = (rate for rate in (*sample.args, sample.kwargs.get("dropout_p")) if isinstance(rate, float))
+    return "attention" in name and any(0 < rate < 1 for rate in rates)
 
 
 def results_and_gradients(function, samples):
-    inputs = [leaf for leaf in tree_leaves(samples) if torch.is_tensor(leaf) and leaf.requires_grad]
-    results = tree_leaves(function(tree_map_only(torch.Tensor, fresh, samples)))
-    followed = [each for each in results if torch.is_tensor(each) and each.requires_grad]
+    """For each sample."""
+    results = [tree_leaves(each) for each in function(tree_map_only(torch.Tensor, fresh, samples))]
+    inputs = [[leaf for leaf in tree_leaves(each) if wants_gradient(leaf)] for each in samples]
+    followed = list(filter(wants_gradient, tree_leaves(results)))
     generator = torch.Generator().manual_seed(1)
     cotangents = [torch.randn(each.shape, generator=generator).to(each.dtype) for each in followed]
-    gradients = torch.autograd.grad(followed, inputs, cotangents, allow_unused=True, materialize_grads=True) if followed else ()
-    return results, gradients
+    if not followed:
+        return [(each, []) for each in results]
+    found = iter(torch.autograd.grad(followed, tree_leaves(inputs), cotangents, materialize_grads=True))
+    return [(each, [next(found) for _ in leaves]) for each, leaves in zip(results, inputs, strict=True)]
+
+
+def wants_gradient(leaf):
+    return torch.is_tensor(leaf) and leaf.requires_grad
 
 
 def fresh(tensor):
@@ -70,14 +79,12 @@ def compare(cases, backend="einkern", dynamic=False):
     compiled = torch.compile(run, backend=backend, options=options, fullgraph=True, dynamic=dynamic)
     with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
         got = results_and_gradients(compiled, samples)
-    want = results_and_gradients(run, samples)
-    for part, ours, theirs in zip(("result", "gradient"), got, want, strict=True):
-        for place, pair in enumerate(zip(ours, theirs, strict=True)):
-            if UNREPEATABLE.issuperset(cases):
-                pair = tree_map_only(torch.Tensor, torch.zeros_like, pair)
-            tolerance = max(TOLERANCES.get(getattr(leaf, "dtype", None), 0) for leaf in (*pair, *tree_leaves(samples)))
-            note = f"{part} {place} of {', '.join(cases)}: {{}}".format
-            torch.testing.assert_close(*pair, rtol=tolerance, atol=tolerance, equal_nan=True, msg=note)
+    for name, sample, *pair in zip(names, samples, got, results_and_gradients(run, samples), strict=True):
+        pair = tree_map_only(torch.Tensor, torch.zeros_like, pair) if UNREPEATABLE.match(name) else pair
+        for ours, theirs in zip(*map(tree_leaves, pair), strict=True):
+            tolerance = max(TOLERANCES.get(getattr(leaf, "dtype", None), 0) for leaf in (theirs, *tree_leaves(sample)))
+            note = f"{name}: {{}}".format
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True, msg=note)
 
 
 def verdict(name, dtype, count, dynamic):
