@@ -41,8 +41,8 @@ __version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
     from einkern import aot as aot, nn as nn, testing as testing
-    from einkern.dynamo.profiling import profile as profile
     from einkern.interop.cuda.transfers import to_device as to_device
+    from einkern.interop.profiling import profile as profile
     from einkern.interop.scalar import scalar as scalar
     from einkern.jit.bench import bench as bench
 else:
@@ -63,7 +63,7 @@ else:
             case "bench":
                 from einkern.jit.bench import bench as found
             case "profile":
-                from einkern.dynamo.profiling import profile as found
+                from einkern.interop.profiling import profile as found
             case "to_device":
                 from einkern.interop.cuda.transfers import to_device as found
             case _:

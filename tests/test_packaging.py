@@ -13,7 +13,7 @@ def test_the_import_is_light():
     assert processes.run(f"import sys; print([name for name in sys.modules if name.startswith({heavy})])") == "[]"
 
 
-def test_the_wheel_runs_the_quickstart_outside_the_checkout_with_an_empty_path(tmp_path):
+def test_the_wheel_runs_the_quickstart_and_a_model_outside_the_checkout_with_an_empty_path(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "einkern", source / "einkern", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -31,3 +31,16 @@ def test_the_wheel_runs_the_quickstart_outside_the_checkout_with_an_empty_path(t
     output = processes.run(code, cwd=tmp_path, PYTHONPATH=site, PATH="", EINKERN_CACHE_DIR=tmp_path / "cache")
     assert output.startswith(str(site))
     assert "matches NumPy" in output and "kernel 1 of" in output
+
+    code = """
+        import torch
+        torch.manual_seed(0)
+        model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), torch.randn(4, 8)
+        torch.compile(model, backend="einkern", options={"fallback": False})(x).sum().backward()
+        torch.testing.assert_close(model[0].weight.grad, torch.autograd.grad(model(x).sum(), model[0].weight)[0])
+        print(ek.__file__, *ek.cache_info())
+    """
+    for counts in ("2 0", "0 2"):  # a second process compiles nothing
+        output = processes.run(code, cwd=tmp_path, PYTHONPATH=site, PATH="", EINKERN_CACHE_DIR=tmp_path / "cache")
+        assert output.startswith(str(site)) and output.endswith(counts)
+    assert "[torch_dynamo_backends]" in next(site.glob("*/entry_points.txt")).read_text()

@@ -14,7 +14,7 @@ from einkern.dynamo.fetching import Env, fetcher
 from einkern.dynamo.nodes import name_of, value_of
 from einkern.dynamo.options import Options
 from einkern.dynamo.plan import CONTROL_FLOW, Plan, Setting
-from einkern.dynamo.profiling import profiles_of
+from einkern.interop.profiling import profiles_of
 
 
 class Graph:

@@ -17,9 +17,9 @@ from einkern.dynamo import nodes
 from einkern.dynamo.fetching import Env, fetcher, getter, sources
 from einkern.dynamo.nodes import name_of, shown
 from einkern.dynamo.options import Options
-from einkern.dynamo.profiling import Profile, profiles_of
 from einkern.dynamo.segment import Segment, Untraceable
 from einkern.errors import BoundsError, DivisionError, TraceError
+from einkern.interop.profiling import Profile, profiles_of
 from einkern.ir import traverse
 from einkern.ir.provenance import Origin
 from einkern.jit.bench import Timing

@@ -12,7 +12,7 @@ from einkern.interop.derived import Mask, linearised
 from einkern.interop.losses import in_two_steps
 from einkern.ir import build, formulas, ranges, scans, traverse
 from einkern.ir.barriers import Kept
-from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Sort, Stage, Tensor
+from einkern.ir.nodes import Array, Load, Node, Scanned, Scatter, Sort, Stage, Symbol, Tensor
 from einkern.jit.fallback import signature_of, twins, types_of
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.layout import Layout, Layouts, result_layout
@@ -92,6 +92,8 @@ class _Joint:
         self.cotangents: dict[Tensor, Layout] = {}
         parameters = parameters_for(layouts)
         self.inputs = [parameter.array for parameter in parameters]
+        # The backward half may need a dynamic extent that none of its arguments has.
+        self._symbols = [size for array in self.inputs for size in array.shape if isinstance(size, Symbol)]
 
         def both(*values: Any) -> Any:
             out, pull = linearised(flat, values, wanted)
@@ -143,7 +145,7 @@ class _Joint:
                 self._assumed,
             )
 
-        return Variant(name, record, arguments, texts, reason)
+        return Variant(name, record, arguments, texts, reason, self._symbols)
 
     def _cotangent(self, result: Any, layouts: Layouts) -> Any:
         layout = result_layout(result.element, result.extents, layouts)

@@ -62,13 +62,11 @@ class Variant:
         self._inputs = (*(parameter.array for parameter in parameters), *(array for array, _ in traced.captured))
         self.frozen = [values for _, values in traced.captured]
         self.tensors = (*traced.results, *(check.tensor for check in traced.checks))
-        extents = [
-            *symbols,
-            *(size for layout in arguments for size in layout.extents or () if not isinstance(size, int)),
-        ]
-        self._lengths = _dynamic_lengths(self.tensors) if extents else []
+        extents = [size for layout in arguments for size in layout.extents or () if not isinstance(size, int)]
+        self._symbols = tuple(symbols)
+        self._lengths = _dynamic_lengths(self.tensors) if extents or self._symbols else []
         self.assumed = traced.assumed
-        parts = traverse.subexpressions(*extents, *self._lengths)
+        parts = traverse.subexpressions(*extents, *self._lengths, *self._symbols)
         self.sizes: Sizes = {symbol: symbol.typical for symbol in parts if isinstance(symbol, Symbol)}
         self._general: Variant | None = None
         layouts = [result_layout(t.dtype, t.shape, arguments) for t in self.tensors]
@@ -89,7 +87,7 @@ class Variant:
     def at(self, arguments: Layouts) -> Variant:
         """The same trace, for arguments with other strides."""
         with reporting_bugs():
-            return Variant(self.name, self.record, arguments, self.texts, self.reason)
+            return Variant(self.name, self.record, arguments, self.texts, self.reason, self._symbols)
 
     def admits(self, sizes: Sizes) -> bool:
         """Whether the trace holds at `sizes`: its assumptions do, and no extent is negative."""

@@ -29,9 +29,7 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, tor
 def samples_of(name, dtype, count):
     """So many, spread evenly from the last. Each is (input, args, kwargs)."""
     info = OPERATORS[name]
-    is_followed = (
-        info.supports_autograd and dtype.is_floating_point and dtype in info.supported_backward_dtypes("cpu")
-    )
+    is_followed = info.supports_autograd and dtype.is_floating_point and dtype in info.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
     every = [each for each in info.sample_inputs("cpu", dtype, requires_grad=is_followed) if not drops(name, each)]
     return [(each.input, each.args, each.kwargs) for each in every[:: -max(len(every) // count, 1)][:count]]

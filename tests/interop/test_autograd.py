@@ -193,6 +193,14 @@ def test_a_numpy_array_changed_after_the_call_leaves_the_gradient():
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2, 2]
 
 
+def test_a_gradient_needs_a_dynamic_extent_of_an_argument_that_it_does_not_read():
+    op = ek.op(lambda x, w, ids: ek.sum(x[ids]) + ek.sum(w) / x.shape[0], dynamic={"x": (0,)})
+    for length in (4, 8):
+        x, w = torch.ones(length, requires_grad=True), torch.ones(2, requires_grad=True)
+        op(x, w, torch.tensor([3, 3])).backward()
+        assert x.grad.tolist() == [2 * (at == 3) for at in range(length)] and w.grad.tolist() == [1 / length] * 2
+
+
 def test_no_grad_and_inference_mode():
     x = randn(3)
     for _ in range(2):
