@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Bytecode is written on first use. pip would make it for far more modules, and tests start many a Python of their own.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/pip install --quiet --no-compile
+
 QUICK := tests/ir tests/language tests/autodiff tests/golden
 
 .PHONY: demo test test-quick test-gpu fuzz lint bench
@@ -9,9 +13,7 @@ QUICK := tests/ir tests/language tests/autodiff tests/golden
 demo: $(VENV)/has-einkern
 	$(BIN)/python examples/quickstart.py
 
-# Many tests start a Python of their own, which would parse the package anew where it may not write bytecode.
 test: $(VENV)/has-pycuda
-	$(BIN)/python -m compileall -q einkern
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -rfEs $(TEST)
 
 test-quick: $(VENV)/has-test
@@ -31,7 +33,7 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/has-test
-	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
+	$(PIP) -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/held_out.py
 	$(BIN)/python benchmarks/irregular_ops.py
@@ -46,7 +48,7 @@ bench: $(VENV)/has-test
 
 $(VENV)/has-einkern: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
+	$(PIP) --editable .
 	touch $@
 
 $(VENV)/has-pycuda: $(VENV)/has-test
@@ -54,5 +56,5 @@ $(VENV)/has-pycuda: $(VENV)/has-test
 	touch $@
 
 $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-einkern
-	$(BIN)/pip install --quiet --editable ".[examples,$*]"
+	$(PIP) --editable ".[examples,$*]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import einkern as ek
 from einkern.language import tracing
 
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("benchmarks", "examples")]
+gc.set_threshold(100_000)  # most of the compiler's nodes die by their counts, if they are given the time
 
 
 def pytest_addoption(parser):

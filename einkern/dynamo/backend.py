@@ -15,6 +15,7 @@ from einkern.dynamo.graph import Graph
 from einkern.dynamo.options import Options
 from einkern.interop.pytorch.autograd import inlining
 from einkern.interop.releases import private_parts_of
+from einkern.jit.compiled import collector_paused
 
 with private_parts_of(torch):
     from torch._dynamo.backends.common import aot_autograd
@@ -28,7 +29,7 @@ def backend(
 ) -> Callable[..., Any]:
     """A `mode` names one of Inductor's presets, and changes nothing here."""
     compiler = functools.partial(_compile, Options.of(options or {}), [*map(_counts_writes, examples)])
-    with replacing_composites(), inlining():
+    with replacing_composites(), inlining(), collector_paused():
         return aot_autograd(
             inference_compiler=functools.partial(compiler, "inference"),
             fw_compiler=functools.partial(compiler, "forward"),

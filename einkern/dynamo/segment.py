@@ -21,6 +21,7 @@ from einkern.interop.pytorch.private import is_zero_tensor
 from einkern.interop.pytorch.runner import OPENMP, on_gpu
 from einkern.jit.arguments import Leaves, admit, layout_of
 from einkern.jit.bench import Timing, measure
+from einkern.jit.compiled import collector_paused
 from einkern.jit.launcher import Writer
 from einkern.jit.layout import Layout, Layouts, NumpyArray
 from einkern.jit.memo import remember
@@ -87,7 +88,8 @@ class Segment:
             return results
         key = outline or tuple(map(_outline, items)), values
         if (launch := instance.launches.get(key)) is None:
-            launch = self._launch(instance, items, dict(zip(self.symbols, values, strict=True)))
+            with collector_paused():
+                launch = self._launch(instance, items, dict(zip(self.symbols, values, strict=True)))
             remember(instance.launches, key, launch, len(items) + len(self.outputs))
         return launch(items)
 

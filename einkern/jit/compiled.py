@@ -127,7 +127,7 @@ def generate(
         from einkern.compiler.pipeline import compile_program
 
         backend = _backend(target)
-    with _collector_paused():
+    with collector_paused():
         plan = compile_program(program, target, schedule)
         progress.report("generating code")
         return plan, backend.emit_module(plan, target, **{"timed": True} if timed else {})
@@ -156,15 +156,15 @@ def _backend(target: Target | GpuTarget) -> Any:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """The compiler's many nodes set off full collections, each a tenth of a second in a process that has PyTorch."""
-    if gc.isenabled():
+    if is_outermost := gc.isenabled():
         _paused.add(threading.get_ident())
         gc.disable()
     try:
         yield
     finally:
-        if threading.get_ident() in _paused:
+        if is_outermost and threading.get_ident() in _paused:
             _resume_collector()
 
 

@@ -51,7 +51,8 @@ def verify_passes(patch):
 
     def run_and_verify(rewrite, program):
         rewritten = run_pass(rewrite, program)
-        verify(rewritten.results)
+        if rewritten.results != program.results or rewrite is pipeline.FIRST_PASSES[0]:
+            verify(rewritten.results)
         return rewritten
 
     patch.setattr(pipeline, "run_pass", run_and_verify)

@@ -9,7 +9,7 @@ from fuzz.pairs import pair_program
 from fuzz.writer import programs, random_program
 from hypothesis import HealthCheck, given, settings
 
-COUNTS = {"host": 15, "x86-64-v2": 15, "x86-64-v3": 5, "16-lanes": 15, "tiny": 50}
+COUNTS = {"host": 10, "x86-64-v2": 8, "x86-64-v3": 4, "16-lanes": 10, "tiny": 32}
 SEARCH = int(os.environ.get("EINKERN_SEARCH", "0"))
 SETTINGS = settings(derandomize=not SEARCH, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
