@@ -108,9 +108,11 @@ def group_norm(x: Value, weight: Any, bias: Any, *options: Any, result: Sequence
 def fixed_batch_norm(
     x: Value, weight: Any, bias: Any, mean: Value, var: Value, _: Any, eps: Any, *, result: Any
 ) -> Any:
-    """On a CPU, the statistics that it gives for the gradient are empty."""
-    output = nn.batch_norm(widened(x), widened(mean), widened(var), weight, bias, eps=eps)
-    return output, *(vector[: result[1].shape[0]] for vector in (mean, ek.rsqrt(widened(var) + eps)))
+    """One multiply and add, as in PyTorch. On a CPU, the statistics that it gives for the gradient are empty."""
+    inverse = ek.rsqrt(widened(var) + eps)
+    scale = _affine(inverse, weight, None)
+    output = _affine(x, *_by_channel(x, scale, _affine(-mean, scale, bias)))
+    return output, *(vector[: result[1].shape[0]] for vector in (mean, inverse))
 
 
 @entry("_native_batch_norm_legit.no_stats")

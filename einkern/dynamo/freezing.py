@@ -15,7 +15,7 @@ from einkern.jit.layout import NumpyArray
 
 T = TypeVar("T")
 
-_SAMPLES = 4
+_SAMPLES = 2  # of each tensor; each costs a cache miss on every call
 _version = operator.attrgetter("_version")
 
 
@@ -57,8 +57,8 @@ class _Snapshot:
 
 
 def _sampled_bytes(tensor: torch.Tensor) -> list[int]:
-    """The addresses of the bytes of some elements, from the first to the last."""
+    """The addresses of the bytes of some elements, evenly spaced."""
     size, steps = tensor.element_size(), tensor.stride()
-    ranks = {(tensor.numel() - 1) * n // (_SAMPLES - 1) for n in range(_SAMPLES)} if tensor.numel() else ()
+    ranks = {tensor.numel() * n // _SAMPLES for n in range(_SAMPLES)} if tensor.numel() else ()
     offsets = (int(np.dot(np.unravel_index(rank, tensor.shape), steps)) for rank in ranks)
     return [tensor.data_ptr() + offset * size + byte for offset in offsets for byte in range(size)]
