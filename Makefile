@@ -38,6 +38,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/held_out.py
 	$(BIN)/python benchmarks/irregular_ops.py
 	$(BIN)/python benchmarks/lean_ops.py
+	$(BIN)/python benchmarks/whole_models.py
 	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/overhead.py

@@ -38,6 +38,7 @@ LARGE_TEMPORARY = 1 << 20  # elements that are worth freeing early
 # When a copy pays.
 PANEL_REUSE, ROW_REUSE = 24, 96  # reads of each element, for a vector operand and for a broadcast one
 STEP_WIDTH = 8  # elements that a step of a scan must read, for its input to be transposed first
+LANES_ELSEWHERE = 16  # the length of an axis that can take the lanes from one along which a window slides
 
 # When a reduction is split.
 TASK_POINTS = 1 << 15  # that are worth a task of their own

@@ -98,6 +98,8 @@ def obstacle(node: Node) -> str | None:
             return "einkern has no sparse or nested tensors"
         if tensor.device.type not in ("cpu", "cuda"):
             return f"einkern does not run on {tensor.device}"
+    if any(tensor.ndim and tensor.device != device_of(node) for tensor in tensors_of(*node.all_input_nodes)):
+        return "its tensors are on several devices"
     return "it takes a complex number" if any(isinstance(arg, complex) for arg in node.args) else None
 
 

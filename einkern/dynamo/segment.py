@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from einkern import progress
+from einkern.aten.folding import Folded
 from einkern.dynamo import sizes
 from einkern.dynamo.freezing import Folds
 from einkern.dynamo.importer import Importer
@@ -98,15 +99,17 @@ class Segment:
         known = dict(zip(self.symbols, values, strict=True))
         variant = copy.copy(self._variant(self._instances[frozen], items, known))
         if not variant.sizes:
-            outputs = map(layout_of_tensor, self._allocator(known)(items))
-            variant.results = tuple([Layout.dense(each.dtype, each.shape, each.order) for each in outputs])
+            outputs = self._allocator(known)(items)
+            given = map(layout_of_tensor, _unfolder(variant, outputs)(outputs))
+            variant.results = tuple([Layout.dense(each.dtype, each.shape, each.order) for each in given])
         return (
             [] if self._device.type == "cuda" else measure(variant, tuple(map(admit, items)), borrows_threads=True)[0]
         )
 
     def _launch(self, instance: _Instance, items: Leaves, values: sizes.Values) -> Launch:
         variant, allocate = self._variant(instance, items, values), self._allocator(values)
-        outputs = allocate(items)
+        unfold = _unfolder(variant, outputs := allocate(items))
+        outputs = unfold(outputs)
         run: Callable[[Leaves], Any]
         if self._device.type == "cuda":
 
@@ -123,7 +126,7 @@ class Segment:
 
         def launch(items: Leaves) -> list[torch.Tensor]:
             outputs = allocate(items)
-            run((*items, *outputs))
+            run((*items, *unfold(outputs)))
             return outputs
 
         return launch
@@ -174,14 +177,12 @@ class Segment:
 
     def _new_trace(self, layouts: Layouts, values: sizes.Values) -> _Trace:
         """For round sizes, if what the trace assumes of those holds for this call's too."""
-        leading = {expr for node in self.inputs for expr in sizes.expressions_in(_first_size(value_of(node)))}
-        for typical in dict.fromkeys(
-            tuple(each.items()) for each in (sizes.rounded(values, leading, self._ranges), values)
-        ):
+        rounded = sizes.rounded(values, [*map(value_of, self.inputs)], self._ranges)
+        for typical in [values] if rounded == values else [rounded, values]:
             try:
-                trace = self._trace(layouts, dict(typical))
+                trace = self._trace(layouts, typical)
             except (Untraceable, BoundsError, DivisionError):
-                if dict(typical) == values:
+                if typical is values:
                     raise
                 continue
             if _serves(trace, layouts, values):
@@ -202,7 +203,10 @@ class Segment:
                 importer.value(node)
             if importer.failures:
                 raise Untraceable(importer.failures)
-            return [*map(importer.whole, self.outputs)]
+            return [
+                importer.whole(node) if mutates(node) else Folded.of(importer.value(node)).value
+                for node in self.outputs
+            ]
 
         def record(parameters: Sequence[tracing.Parameter]) -> tracing.Traced:
             with progress.watching(self.name, "tracing"):
@@ -221,8 +225,13 @@ def _serves(trace: _Trace, layouts: Layouts, values: sizes.Values) -> bool:
     return trace.variant.admits(known) and tuple(layout.at(known) for layout in trace.variant.arguments) == layouts
 
 
-def _first_size(fake: Any) -> Any:
-    return fake.shape[0] if isinstance(fake, torch.Tensor) and fake.ndim > 1 else None
+def _unfolder(variant: Variant, outputs: Sequence[torch.Tensor]) -> Callable[[list[torch.Tensor]], list[torch.Tensor]]:
+    """A kernel writes a folded output with its axes apart, as it has them, and so needs no copy to merge them."""
+    pairs = enumerate(zip(variant.results, outputs, strict=True))
+    shapes = {at: result.shape for at, (result, output) in pairs if result.shape != output.shape}
+    return lambda outputs: (
+        [x.view(shapes[at]) if at in shapes else x for at, x in enumerate(outputs)] if shapes else outputs
+    )
 
 
 def _plain(item: Any) -> Any:

@@ -16,7 +16,7 @@ Values = Mapping[Any, Any]  # by sympy's symbol
 
 _OPERATORS = {"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod"}
 _OPERATORS |= {"Max": "maximum", "Min": "minimum"}
-_LEAST_BATCH, _LEAST_LENGTH = 8, 64  # to tune for, however short the first call's are
+_LEAST_BATCH, _LEAST_SIDE, _LEAST_LENGTH = 8, 64, 128
 
 
 def expression(size: Any) -> Any:
@@ -88,14 +88,19 @@ def _query(name: str, *args: int) -> Any:
     return lambda tensor: getattr(tensor, name)(*args)
 
 
-def rounded(values: Values, leading: set[Any], ranges: Mapping[Any, Any]) -> dict[Any, int]:
-    """Sizes to tune for. A `leading` axis is taken for a batch."""
+def rounded(values: Values, inputs: Any, ranges: Mapping[Any, Any]) -> dict[Any, int]:
+    """Sizes to tune for, however short the first call's are. The first of several axes is taken for a batch."""
+    least = dict.fromkeys(values, _LEAST_LENGTH)
+    for shape in (leaf.shape for leaf in tree_leaves(inputs) if getattr(leaf, "ndim", 0) > 1):
+        batch, sides = expressions_in([shape[0]]), expressions_in([*shape[1:]])
+        for expr, size in [*((x, _LEAST_BATCH) for x in batch), *((x, _LEAST_SIDE) for x in sides if len(sides) > 1)]:
+            least[expr] = min(least.get(expr, size), size)
 
-    def size(symbol: Any, value: int) -> int:
-        power = max(1 << (value - 1).bit_length(), _LEAST_BATCH if symbol in leading else _LEAST_LENGTH)
+    def typical(symbol: Any, value: int) -> int:
+        power = max(1 << (value - 1).bit_length(), least[symbol])
         return int(min(power, ranges[symbol].upper)) if value > 0 and symbol in ranges else value
 
-    return {symbol: size(symbol, value) for symbol, value in values.items()}
+    return {symbol: typical(symbol, value) for symbol, value in values.items()}
 
 
 class Extents:

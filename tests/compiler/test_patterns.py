@@ -324,3 +324,10 @@ def test_a_masked_tile_skips_its_reduction():
     for mask, skips in (("lower", True), ("diagonal", False)):
         kernel = explained(lambda a, b, mask=mask: body(a, b, MASKS[mask]), (96, 64), (64, 96)).kernels[-1]
         assert reduces_under_a_test(kernel.body) == skips
+
+
+def test_lanes_avoid_the_axes_along_which_a_reader_slides():
+    first, second = np.ones((96, 16, 1, 1), np.float32), np.ones((96, 1, 3, 3), np.float32)
+    op = ek.op(lambda x: ek.nn.conv2d(ek.nn.silu(ek.nn.conv2d(x, first)), second, stride=2, groups=96).sum((2, 3)))
+    text = op.compile(ek.spec((1, 16, 56, 56)), target="x86-64-v3").explain()
+    assert "c:16); register tile" in text and "lanes along q" not in text.partition("sum over (c:16)")[2].split("\n")[1]

@@ -15,14 +15,18 @@ def mix(x, w):
     return ek.tensor((n, k, p), ek.sum(x[n, c, p] * w[k, c], over=c))
 
 
-def lines(kernel, task):
-    """The lines of the first argument that one task reads, and those that it asks for while it accumulates."""
+def lines(kernel, task, is_watched=lambda buffer: buffer.name == "in0"):
+    """The lines of a buffer that one task reads, and those that it asks for while it accumulates."""
     read, asked = set(), set()
 
     def run(block, values):
         def at(expr):
             terms, offset = affine.terms(expr)
             return offset + sum(n * (values.get(t) or traverse.substitute(t, values)).value for t, n in terms)
+
+        def note(roots):
+            nodes = traverse.subexpressions(*roots)
+            read.update(at(node.offset) // 16 for node in nodes if isinstance(node, Fetch) and is_watched(node.buffer))
 
         for part in block:
             match part:
@@ -32,10 +36,11 @@ def lines(kernel, task):
                 case When(condition, body) if traverse.substitute(condition, values).value:
                     run(body, values)
                 case Prefetch(places) if isinstance(block[-1], Assign):
-                    asked.update(at(offset) // 16 for buffer, offset in places if buffer.name == "in0")
+                    asked.update(at(offset) // 16 for buffer, offset in places if is_watched(buffer))
+                case Assign(pairs):
+                    note(value for _, value in pairs)
                 case Store(writes) if writes[0].buffer.space == "scratch":
-                    nodes = traverse.subexpressions(*(write.value for write in writes))
-                    read.update(at(n.offset) // 16 for n in nodes if isinstance(n, Fetch) and n.buffer.name == "in0")
+                    note(write.value for write in writes)
 
     run(kernel.body, {kernel.task: affine.index(task)})
     return read, asked
@@ -50,6 +55,15 @@ def test_a_task_asks_for_the_next_ones_input_unless_its_work_hides_the_wait(outp
     if asks:
         read, _ = lines(kernel, 1)
         assert read <= asked and len(asked) <= 2 * len(read)
+
+
+@pytest.mark.parametrize(("rows", "asks"), [(1 << 13, True), (8, False)])
+def test_a_task_asks_for_the_next_ones_weights_if_all_of_them_outgrow_the_caches(rows, asks):
+    table, weights = np.zeros((rows, 512), np.float32), normal(128, 512)
+    op = ek.op(lambda x, at: x @ weights + ek.asarray(table).padded(0)[at])
+    kernel = op.compile(ek.spec((24, 128)), ek.spec((24,), "int64"), target="x86-64-v3").kernels[-1]
+    (_, asked), (read, _) = (lines(kernel, task, lambda buffer: buffer.space == "frozen") for task in (0, 1))
+    assert read and (read <= asked and len(asked) <= 2 * len(read) if asks else not asked)
 
 
 @pytest.mark.parametrize("machine", ["host", "tiny"])

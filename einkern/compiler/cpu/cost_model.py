@@ -105,6 +105,8 @@ class CostModel:
             offset = self.storage.offset(nest.tensor, nest.subscripts)
             if self.vector in axes and self.vector and not self.fixed and affine.coefficient(offset, self.vector) != 1:
                 self._across(work, axes, offset, costs.SCATTER)
+        elif nest.windowed:  # lanes along a window make its reader's loads straddle lines, or skip elements
+            work.compute[axes] += costs.TRANSPOSE * (self.vector in nest.windowed)
         elif nest.reduction and self.vector in axes and self.vector not in self._natural_axes():
             work.compute[axes] += costs.TRANSPOSE  # its readers will probably have to turn it
 

@@ -20,7 +20,7 @@ from einkern.compiler.cpu.sorting import RadixSort
 from einkern.compiler.cpu.task_prefetch import TaskPrefetch, next_reads
 from einkern.compiler.explain import flops, summary
 from einkern.compiler.lowering import Lowering
-from einkern.compiler.measures import at_most, known
+from einkern.compiler.measures import at_most, known, size_in_bytes
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
 from einkern.compiler.schedule import Schedule, Tiling
 from einkern.ir import affine, build
@@ -48,6 +48,9 @@ class CpuLowering(Lowering[Group]):
 
         super().__init__(nests.storage, *(list(map(scheduled, items)) for items in fuse(nests, self._blocker)))
         self.private = {member.nest.tensor for group in self.groups for member in group.members if not member.stored}
+        # Weights that outgrow the last cache have left it by the next call, however small each is.
+        weights = {tensor for tensor in tensors_of(leaves_of(nests.steps)) if nests.storage.is_frozen(tensor)}
+        self.cold = weights if 2 * sum(map(size_in_bytes, weights)) > target.l3_bytes else set()
 
     def nests(self, group: Group) -> Sequence[Nest]:
         return [member.nest for member in group.members]
@@ -84,6 +87,7 @@ class CpuLowering(Lowering[Group]):
 class _KernelWriter:
     def __init__(self, lowering: CpuLowering, group: Group) -> None:
         self.group, self.storage, self.target, self.buffers = group, lowering.storage, lowering.target, lowering.buffers
+        self.cold = lowering.cold
         self.tasks = Tasks([axis.extent for axis in group.root.axes], group.blocks)
         private = {member.nest.tensor: member.written for member in group.members if not member.stored}
         self.spans = {tensor: list(map(self.tasks.span, region, tensor.shape)) for tensor, region in private.items()}
@@ -119,7 +123,7 @@ class _KernelWriter:
         streams = find_streams(member, self.group, self.storage, self.target, streaming)
         distances = {self._buffer(tensor): distance for tensor, distance in streams.items()}
         spans = {axis: self.tasks.span(member.bounds[axis], axis.extent) for axis in nest.axes}
-        wanted = next_reads(member, self.group, self.tasks, self.storage, self.target)
+        wanted = next_reads(member, self.group, self.tasks, self.storage, self.target, self.cold)
         prefetch = TaskPrefetch(nest, spans, {self._buffer(t): w for t, w in wanted.items()}) if wanted else None
         writer = Microkernel(nest, self._locate, self.target, distances, streaming, prefetch)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from einkern.compiler import costs
@@ -76,6 +76,7 @@ class Planner(Sequencer):
                 else recurrences.tiled(nest, self.target),
                 scope,
             )
+        nest = replace(nest, windowed=self._windowed(nest))
         operands = [self._operands(nest, nest.value, nest.axes)]
         if nest.reduction:
             terms = self._operands(nest, nest.reduction.body, nest.axes + nest.over)
@@ -89,9 +90,28 @@ class Planner(Sequencer):
 
         digest = canonical((nest, fixed, *(each.steps for each in listed if each.steps > 1)), storage.describe).digest
         tiling = self.schedule.decide(digest, lambda: outline(nest), options)
-        tiled = tiling.apply(nest)
+        tiled = replace(tiling.apply(nest), windowed=frozenset())
         storage.layouts |= self._settled(replace(nest, tile=tiled.tile))
         super().add(tiled.replacing({listed[at].value: self._pack(listed[at], tiled) for at in tiling.packed}), scope)
+
+    def _windowed(self, nest: Nest) -> frozenset[Axis]:
+        if not nest.reduction or self.storage.is_settled(nest.tensor):
+            return frozenset()
+        slid = self._slid_along(nest.tensor, nest.subscripts)
+        has_room = any(length(axis) >= costs.LANES_ELSEWHERE for axis in nest.axes if axis not in slid)
+        return frozenset(axis for axis in nest.axes if axis in slid and has_room)
+
+    def _slid_along(self, tensor: Tensor, names: Sequence[Expr], depth: int = 2) -> set[Expr]:
+        """Those of the `names` of its dimensions along which windows slide, over it or over a function of it."""
+        found: set[Expr] = set()
+        for reader in self.readers.get(tensor, ()):
+            if isinstance(reader, Stage):
+                for load in (load for load in traverse.loads(reader.body) if load.tensor is tensor):
+                    slid = {at for at in load.subscripts if at.axes & {*reader.over} and at.axes - {*reader.over}}
+                    if depth and not reader.over:
+                        slid = self._slid_along(reader, reader.axes, depth - 1)
+                    found |= {name for name, at in zip(names, load.subscripts, strict=True) if at in slid}
+        return found
 
     def _settled(self, nest: Nest) -> dict[Tensor, Layout]:
         """A tensor that has no layout yet is contiguous along the vector axis of the nest that writes it."""

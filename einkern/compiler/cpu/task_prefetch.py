@@ -1,7 +1,7 @@
 """A contraction leaves memory idle, so it asks, a little at each step, for what its thread's next task will read."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from einkern.compiler import costs
@@ -39,35 +39,40 @@ class Footprint:
         return affine.combine(parts)
 
 
-def next_reads(member: Member, group: Group, tasks: Tasks, storage: Storage, target: Target) -> dict[Tensor, Footprint]:
-    """What the next task packs or multiplies from large tensors, if `member` is the contraction to fetch it."""
+def next_reads(
+    member: Member, group: Group, tasks: Tasks, storage: Storage, target: Target, cold: Container[Tensor]
+) -> dict[Tensor, Footprint]:
+    """What the next task packs or multiplies from large or `cold` tensors, if `member` is the one to fetch it."""
     nest = member.nest
-    is_longest = member is max(group.members, key=lambda other: other.nest.cycles)
-    if not (is_longest and nest.reuses and nest.tile.vector in nest.axes) or group.scan:
+    if not (nest.reuses and nest.tile.vector in nest.axes) or group.scan:
         return {}
+    is_longest = member is max(group.members, key=lambda other: other.nest.cycles)
     made = {other.nest.tensor for other in group.members}
     found = {}
-    readers = [other for other in group.members if other.nest.role == "pack" or other is member]
-    for load, region in (read for other in readers for read in other.reads):
-        tensor, itemsize = load.tensor, load.dtype.size
-        if (
-            tensor in made
-            or not is_stream(tensor, target)
-            or elements(tensor) * itemsize < costs.HUNGRY_BYTES * nest.cycles
-        ):
-            continue
-        wanted = _in_next_task(tensor, list(map(tasks.span, region, tensor.shape)), tasks.task, storage)
-        if wanted and 2 * wanted.runs * wanted.run * itemsize <= target.l2_bytes:
-            found[tensor] = wanted
+    for reader in (other for other in group.members if other is member or (is_longest and other.nest.role == "pack")):
+        for load, region in reader.reads:
+            tensor, itemsize = load.tensor, load.dtype.size
+            is_hungry = is_stream(tensor, target) and elements(tensor) * itemsize >= costs.HUNGRY_BYTES * nest.cycles
+            is_cold = tensor in cold and not load.axes.isdisjoint(nest.over)
+            if tensor in made or not (is_cold or (is_longest and is_hungry)):
+                continue
+            wanted = _in_next_task(tensor, list(map(tasks.span, region, tensor.shape)), tasks.task, storage)
+            if wanted and wanted.runs * wanted.run * itemsize <= target.l2_bytes * (2 if is_cold else 0.5):
+                found[tensor] = wanted
     return found
 
 
 def _in_next_task(tensor: Tensor, spans: Sequence[Span], task: Axis, storage: Storage) -> Footprint | None:
     axes = build.fresh_axes(tensor.shape)
     offset, start = storage.offset(tensor, axes), storage.offset(tensor, [span.start for span in spans])
-    run = 1
+    run, layout = 1, storage.layout(tensor)
     dims: list[tuple[int, int]] = []
-    for dim in reversed(storage.layout(tensor).order):
+    if layout.panel:  # a task takes whole ones
+        panels = ceil_div(min(known(spans[layout.order[-1]].room), length(axes[layout.order[-1]])), layout.panel)
+        run = panels * known(layout.arrange(tensor.shape, tensor.dtype.size)[1])
+        if any(known(spans[dim].room) < length(axes[dim]) for dim in layout.order[:-1]):
+            return None
+    for dim in () if layout.panel else reversed(layout.order):
         count, stride = min(known(spans[dim].room), length(axes[dim])), affine.coefficient(offset, axes[dim])
         if count > 1 and stride is None:
             return None

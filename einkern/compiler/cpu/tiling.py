@@ -111,7 +111,9 @@ class TileSearch:
             if self.step and axis in self.step.distant:
                 hindrance += 0.5 if self.reads_columns else 0.06
             if not isinstance(axis.extent, int):  # it may well be several times shorter than is typical
-                dynamic *= 1 + 8 * size / extent
+                # A last vector is half empty on average. The last tiles of a contraction are slow as well.
+                waste = self.lanes / 2 if axis is self.vector and not self.model.reuses else size
+                dynamic *= 1 + 8 * waste / extent
         finishing = instances if taps == 1 else {a: n for a, n in instances.items() if a in self.nest.axes}
         cycles = self.finish.cycles(finishing, self.lanes)
         if self.step:
