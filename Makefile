@@ -52,8 +52,12 @@ $(VENV)/has-einkern: pyproject.toml
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/has-pycuda: $(VENV)/has-test
-	tests/cuda/install_pycuda.sh $(BIN)/python
+$(VENV)/has-pycuda-wheel:
+	tests/cuda/build_pycuda.sh $(PYTHON) $(VENV)/wheels
+	touch $@
+
+$(VENV)/has-pycuda: $(VENV)/has-test $(VENV)/has-pycuda-wheel
+	$(PIP) $(VENV)/wheels/pycuda-*.whl
 	touch $@
 
 $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: $(VENV)/has-einkern

@@ -1,4 +1,4 @@
-"""GPUArrays, through the real PyCUDA. `install_pycuda.sh` builds it where there is no CUDA toolkit."""
+"""GPUArrays, through the real PyCUDA. `build_pycuda.sh` builds it where there is no CUDA toolkit."""
 
 import threading
 
