@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from einkern.aten import TABLE
 from einkern.aten.randomness import draws_seed
+from einkern.dynamo.sizes import expression
 from einkern.ir.dtypes import DTYPES
 from einkern.language.sites import Site, here
 
@@ -100,7 +101,16 @@ def obstacle(node: Node) -> str | None:
             return f"einkern does not run on {tensor.device}"
     if any(tensor.ndim and tensor.device != device_of(node) for tensor in tensors_of(*node.all_input_nodes)):
         return "its tensors are on several devices"
+    if not is_view(node) and _is_addressed_within_storage(node):
+        return "it is addressed by its place in a larger storage"
     return "it takes a complex number" if any(isinstance(arg, complex) for arg in node.args) else None
+
+
+def _is_addressed_within_storage(node: Node) -> bool:
+    """A scatter keeps the offset of what it copies, and `as_strided` counts from before it. Our results have none."""
+    addressers = (node, *(user for user in node.users if user.args[:1] == (node,)))
+    is_addressed = any(name_of(each).startswith("aten::as_strided") for each in addressers)
+    return is_addressed and any(expression(tensor.storage_offset()) != 0 for tensor in tensors_of(node))
 
 
 def site_of(node: Node) -> Site:

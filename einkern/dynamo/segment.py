@@ -214,9 +214,7 @@ class Segment:
 
         shapes = ([extents[size] for size in getattr(value_of(node), "shape", ())] for node in self.inputs)
         patterns = tuple(map(Layout.with_extents, layouts, shapes))
-        reason = f"a graph of {len(self.nodes)} operators" + ", at sizes that its first trace does not serve" * bool(
-            self._traces
-        )
+        reason = "sizes or strides that no earlier trace serves" if self._traces else f"{len(self.nodes)} operators"
         return _Trace(Variant(self.name, record, patterns, {}, reason, extents.symbols), extents)
 
 

@@ -42,8 +42,12 @@ def check_workload(work):
 
 
 @pytest.mark.parametrize("work", suite(small=True), ids=lambda work: work.name)
-def test_workload(target, work):
-    check_workload(work)
+def test_workload(work, monkeypatch):
+    """On the host, and on the other targets in turn."""
+    turn = [each.name for each in suite(small=True)].index(work.name)
+    for name in {"cpu", TARGETS[-1 - turn % max(len(TARGETS) - 1, 1)]}:
+        monkeypatch.setenv("EINKERN_TARGET", name)
+        check_workload(work)
 
 
 @pytest.mark.parametrize("work", [w for w in suite() if not w.backward and w.group != "custom"], ids=lambda w: w.name)

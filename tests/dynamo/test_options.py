@@ -106,6 +106,14 @@ def test_a_case_that_only_the_trace_refuses_falls_back_too():
     assert len(caught) == 1
 
 
+def test_a_place_in_a_larger_storage_is_left_to_pytorch():
+    def function(x):
+        return torch.as_strided_scatter(x, -torch.ones(2), (2,), (1,), 3) * 2
+
+    with pytest.warns(RuntimeWarning, match="aten.as_strided_scatter"):
+        assert compiled(function, fallback=True)(torch.arange(8.0)[2:]).tolist() == [4, -2, -2, 10, 12, 14]
+
+
 def test_a_custom_operator_that_writes_runs_in_its_turn():
     @torch.library.custom_op("tests::bump", mutates_args=("x",))
     def bump(x: torch.Tensor) -> None:
