@@ -108,9 +108,9 @@ def obstacle(node: Node) -> str | None:
 
 def _is_addressed_within_storage(node: Node) -> bool:
     """A scatter keeps the offset of what it copies, and `as_strided` counts from before it. Our results have none."""
-    addressers = (node, *(user for user in node.users if user.args[:1] == (node,)))
-    is_addressed = any(name_of(each).startswith("aten::as_strided") for each in addressers)
-    return is_addressed and any(expression(tensor.storage_offset()) != 0 for tensor in tensors_of(node))
+    is_read_so = any(name_of(user).startswith("aten::as_strided") and user.args[0] is node for user in node.users)
+    addressed = node.all_input_nodes[:1] if name_of(node) == "aten::as_strided_scatter" else [node] * is_read_so
+    return any(expression(tensor.storage_offset()) != 0 for tensor in tensors_of(*addressed))
 
 
 def site_of(node: Node) -> Site:
