@@ -1,10 +1,10 @@
-"""Operators that PyTorch takes apart before any table sees them. While a graph is traced, they call `ek.nn` instead.
+"""Attention, which PyTorch takes apart before any table sees it. While a graph is traced, it calls `ek.nn` instead.
 
-They are then ops like a user's own: inlined, with a gradient that einkern derives and that keeps little.
+It is then an op like a user's own: inlined, with a gradient that einkern derives and that keeps little.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,32 +38,22 @@ def _attention(
     return torch.empty_like(query).copy_(output) if is_fused and output.shape == query.shape else output.contiguous()
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
-    aten.scaled_dot_product_attention.default: _attention,
-}
-
-
 @contextlib.contextmanager
-def replacing_composites() -> Iterator[None]:
+def replacing_attention() -> Iterator[None]:
     """Only PyTorch's tracers look at an operator's Python kernels, so eager calls on other threads do not notice."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    before = {op: dict(op.py_kernels) for op in _RULES}
+    op, key = aten.scaled_dot_product_attention.default, torch._C.DispatchKey.CompositeImplicitAutograd
+    before = op.py_kernels
 
-    def replacement(op: Any) -> Callable[..., Any]:
-        def kernel(*args: Any, **options: Any) -> Any:
-            with contextlib.suppress(EinkernError):  # PyTorch's own has more cases, and else the better message
-                return _RULES[op](*args, **options)
-            own = before[op].get(key)
-            return own(*args, **options) if own else op._op_dk(key, *args, **options)
-
-        return kernel
+    def kernel(*args: Any, **options: Any) -> Any:
+        with contextlib.suppress(EinkernError):  # PyTorch's own has more cases, and else the better message
+            return _attention(*args, **options)
+        return before[key](*args, **options) if key in before else op._op_dk(key, *args, **options)
 
     def install(kernels: dict[Any, Any]) -> None:
-        for op, own in kernels.items():
-            op.py_kernels = own
-            op._dispatch_cache.clear()
+        op.py_kernels = kernels
+        op._dispatch_cache.clear()
 
-    install({op: own | {key: replacement(op)} for op, own in before.items()})
+    install(before | {key: kernel})
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import einkern as ek
 from einkern import Value
 
 
@@ -47,11 +48,7 @@ class Folded:
 
     def permuted(self, order: Sequence[int]) -> "Folded":
         groups = [self.groups[axis] for axis in order]
-        return Folded(transposed(self.value, [*itertools.chain(*groups)]), tuple(map(len, groups)))
-
-
-def transposed(x: Value, order: Sequence[int]) -> Value:
-    return x.transpose(list(order))
+        return Folded(ek.transpose(self.value, [*itertools.chain(*groups)]), tuple(map(len, groups)))
 
 
 def viewed(x: Value | Folded, shape: Sequence[Any]) -> Value | Folded:

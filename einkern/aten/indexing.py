@@ -7,7 +7,8 @@ from typing import Any
 import einkern as ek
 from einkern import Value, nn
 from einkern.aten.folding import is_same
-from einkern.aten.table import Result, along_axis, counting, entry, is_float, is_tensor, lacks, on_axis
+from einkern.aten.table import Result, along_axis, counting, entry, is_tensor, lacks, on_axis
+from einkern.nn._checks import is_float
 
 _MODES = ("sum", "mean", "max")
 _UPDATES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}

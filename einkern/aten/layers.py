@@ -7,6 +7,10 @@ from typing import Any
 import einkern as ek
 from einkern import Value, nn
 from einkern.aten.table import Result, counting, entry, pulled, widened
+from einkern.nn._arguments import per_channel
+from einkern.nn._windows import Window
+from einkern.nn.normalisation import affine, standardised
+from einkern.nn.pooling import position_of
 
 _REDUCTIONS = ("none", "mean", "sum")
 
@@ -66,10 +70,9 @@ def _pools(rank: int) -> None:
             ek.minimum(p * size // max(count, 1) + r, ((p + 1) * size - 1) // max(count, 1))
             for p, r, size, count in zip(places, taps, sizes, counts, strict=True)
         )
-        element, position = x[(*outer, *reads)], ek.arange(math.prod(sizes)).reshape(sizes)[reads]
+        element = x[(*outer, *reads)]
         greatest = ek.max(element, over=taps)
-        first = ek.min(ek.where(element == greatest, position, math.prod(sizes)), over=taps)
-        chosen = ek.where(ek.isnan(greatest), ek.max(ek.where(ek.isnan(element), position, 0), over=taps), first)
+        chosen = position_of(element, greatest, Window(tuple(places), tuple(taps), reads), sizes)
         return ek.tensor((*outer, *places), greatest), ek.tensor((*outer, *places), chosen)
 
 
@@ -90,8 +93,8 @@ def grid_sample_backward(cotangent: Value, x: Value, grid: Value, *options: Any)
 
 @entry("native_layer_norm")
 def layer_norm(x: Value, shape: Sequence[Any], weight: Any, bias: Any, eps: Any) -> tuple[Value, Value, Value]:
-    standard, mean, var = _standardised(x, tuple(range(x.ndim - len(shape), x.ndim)), eps)
-    return _affine(standard, weight, bias), mean, ek.rsqrt(var + eps)
+    standard, mean, var = standardised(widened(x), tuple(range(x.ndim - len(shape), x.ndim)), eps)
+    return affine(standard, weight, bias), mean, ek.rsqrt(var + eps)
 
 
 @entry("native_group_norm")
@@ -99,8 +102,8 @@ def group_norm(x: Value, weight: Any, bias: Any, *options: Any, result: Sequence
     *_, groups, eps = options
     batch, channels, *sizes = x.shape
     grouped = x.reshape(batch, groups, channels // groups, *sizes)
-    standard, mean, var = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)
-    output = _affine(standard.reshape(x.shape), *_by_channel(x, weight, bias))
+    standard, mean, var = standardised(widened(grouped), tuple(range(2, grouped.ndim)), eps)
+    output = affine(standard.reshape(x.shape), *_by_channel(x, weight, bias))
     return output, mean.reshape(batch, groups), ek.rsqrt(var + eps).reshape(batch, groups)
 
 
@@ -110,8 +113,8 @@ def fixed_batch_norm(
 ) -> Any:
     """One multiply and add, as in PyTorch. On a CPU, the statistics that it gives for the gradient are empty."""
     inverse = ek.rsqrt(widened(var) + eps)
-    scale = _affine(inverse, weight, None)
-    output = _affine(x, *_by_channel(x, scale, _affine(-mean, scale, bias)))
+    scale = affine(inverse, weight, None)
+    output = affine(x, *_by_channel(x, scale, affine(-mean, scale, bias)))
     return output, *(vector[: result[1].shape[0]] for vector in (mean, inverse))
 
 
@@ -153,23 +156,11 @@ def _shares(target: Value, weight: Value | None, ignored: Any) -> Value:
     return ek.where(target == ignored, 0, 1 if weight is None else weight.padded(0)[target])
 
 
-def _standardised(x: Value, axes: tuple[int, ...], eps: Any) -> tuple[Value, Value, Value]:
-    """With the mean and the variance."""
-    mean = ek.mean(widened(x), axes, keepdims=True)
-    var = ek.mean(ek.square(x - mean), axes, keepdims=True)
-    return (x - mean) * ek.rsqrt(var + eps), mean, var
-
-
 def _by_batch(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> tuple[Value, Value, Value]:
     axes = (0, *range(2, x.ndim))
-    standard, mean, var = _standardised(x, axes, eps)
-    return _affine(standard, *_by_channel(x, weight, bias)), mean.squeeze(axes), var.squeeze(axes)
-
-
-def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    scaled = x if weight is None else x * weight
-    return scaled if bias is None else scaled + bias
+    standard, mean, var = standardised(widened(x), axes, eps)
+    return affine(standard, *_by_channel(x, weight, bias)), mean.squeeze(axes), var.squeeze(axes)
 
 
 def _by_channel(x: Value, *vectors: Value | None) -> list[Value | None]:
-    return [None if vector is None else vector[(..., *[None] * (x.ndim - 2))] for vector in vectors]
+    return [None if vector is None else per_channel(vector, x.ndim - 2) for vector in vectors]

@@ -6,7 +6,9 @@ from typing import Any
 
 import einkern as ek
 from einkern import Value, nn
-from einkern.aten.table import Result, as_type, entry, is_float, pointwise, promoted, widened
+from einkern.aten.folding import is_same
+from einkern.aten.table import Result, as_type, entry, pointwise, promoted, widened
+from einkern.nn._checks import is_float
 
 _AS_IN_EK = """
     abs acos asin atan atan2 ceil cos erf erfc exp exp2 expm1 floor log log10 log1p log2 logaddexp maximum minimum
@@ -191,7 +193,7 @@ def elu(x: Value, alpha: Any, scale: Any, input_scale: Any) -> Value:
 
 
 def _scaled(x: Any, factor: Any) -> Any:
-    return x if not isinstance(factor, Value) and factor == 1 else factor * x
+    return x if is_same(factor, 1) else factor * x
 
 
 def _bits(x: Value) -> Value:

@@ -27,11 +27,11 @@ def mm(a: Value | Folded, b: Value | Folded, _dtype: Any = None, *, result: Resu
 @entry("addmm baddbmm", folded=True)
 def addmm(bias: Any, a: Any, b: Any, beta: Any, alpha: Any, *, result: Result) -> Folded:
     product, (beta, alpha) = mm(a, b, result=result), _factors(result, beta, alpha)
-    total = product.value if _is(alpha, 1) else alpha * product.value
-    if not _is(beta, 0):  # and then not even a NaN in `bias` counts
+    total = product.value if is_same(alpha, 1) else alpha * product.value
+    if not is_same(beta, 0):  # and then not even a NaN in `bias` counts
         term = ek.broadcast_to(Folded.of(bias).whole, result.shape)
         term = Folded.of(term).regrouped(product.sizes).value
-        total += term if _is(beta, 1) else beta * term
+        total += term if is_same(beta, 1) else beta * term
     return Folded(total, product.counts)
 
 
@@ -39,7 +39,7 @@ def addmm(bias: Any, a: Any, b: Any, beta: Any, alpha: Any, *, result: Result) -
 def addbmm(bias: Value, a: Value, b: Value, beta: Any, alpha: Any, *, result: Result) -> Value:
     beta, alpha = _factors(result, beta, alpha)
     total: Value = alpha * ek.einsum("nik,nkj->ij", a, b)
-    return total if _is(beta, 0) else total + beta * bias
+    return total if is_same(beta, 0) else total + beta * bias
 
 
 @entry("_trilinear")
@@ -81,10 +81,6 @@ def _finer(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
 def _factors(result: Result, *numbers: Any) -> list[Any]:
     """For integer matrices, PyTorch truncates them."""
     return [int(x) if isinstance(x, float) and not result.dtype.is_floating_point else x for x in numbers]
-
-
-def _is(number: Any, constant: int) -> bool:
-    return not isinstance(number, Value) and number == constant
 
 
 def _gaps(x: Value) -> Value:

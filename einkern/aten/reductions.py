@@ -1,6 +1,5 @@
 """Reductions, running ones too."""
 
-import builtins
 import math
 from collections.abc import Callable
 from typing import Any
@@ -68,7 +67,7 @@ def var_mean(x: Value, dims: Any, correction: Any, keepdim: bool) -> tuple[Value
 @entry("linalg_vector_norm")
 def vector_norm(x: Value, order: float, dims: Any, keepdim: bool, *, result: Result) -> Value:
     sizes, axes = abs(x.astype(result.dtype)), axes_of(x, dims)
-    if builtins.abs(order) == math.inf:
+    if abs(order) == math.inf:
         return (ek.max if order > 0 else ek.min)(sizes, axes, keepdims=keepdim)
     if order == 0:
         return ek.sum(sizes != 0, axes, keepdims=keepdim)

@@ -7,7 +7,7 @@ from typing import Any
 
 import einkern as ek
 from einkern import Value
-from einkern.aten.folding import Folded, is_same, is_same_shape, transposed, viewed
+from einkern.aten.folding import Folded, is_same, is_same_shape, viewed
 from einkern.aten.table import Result, along_axis, counting, entry, lacks, on_axis, pulled
 
 
@@ -39,7 +39,7 @@ def view_as_type(x: Value, *, result: Result) -> Value:
 
 @entry("permute permute_copy", folded=True)
 def permute(x: Value | Folded, dims: Sequence[int]) -> Value | Folded:
-    return x.permuted(dims) if isinstance(x, Folded) else transposed(x, dims)
+    return x.permuted(dims) if isinstance(x, Folded) else ek.transpose(x, dims)
 
 
 @entry("expand", folded=True)
@@ -61,7 +61,7 @@ def select(x: Value, dim: int, index: Any) -> Value:
 
 @entry("slice.Tensor")
 def part(x: Value, dim: int, start: Any, _end: Any, step: int, *, result: Result) -> Value:
-    return _run(x, dim, _clamped(start, x.shape[dim], 0), result.shape[dim], step)
+    return _run(x, dim, _clamped(start, x.shape[dim]), result.shape[dim], step)
 
 
 @entry("split_with_sizes")
@@ -130,13 +130,13 @@ def constant_pad(x: Value, widths: Sequence[Any], fill: Any, *, result: Result) 
 
 @entry("slice_scatter")
 def slice_scatter(x: Value, source: Value, dim: int, start: Any, _end: Any, step: int) -> Value:
-    places = _clamped(start, x.shape[dim], 0) + step * ek.arange(source.shape[dim])
+    places = _clamped(start, x.shape[dim]) + step * ek.arange(source.shape[dim])
     return x.at[on_axis(x, dim, places)].set(source.astype(x.dtype), mode="drop")
 
 
 @entry("slice_backward")
 def slice_backward(cotangent: Value, shape: Sequence[Any], dim: int, start: Any, _end: Any, step: int) -> Value:
-    offset = ek.arange(shape[dim]) - _clamped(start, shape[dim], 0)
+    offset = ek.arange(shape[dim]) - _clamped(start, shape[dim])
     spread = cotangent.padded(0)[on_axis(cotangent, dim, offset // step)]
     return ek.where(offset[(..., *[None] * (len(shape) - 1 - dim % len(shape)))] % step == 0, spread, 0)
 
@@ -194,5 +194,5 @@ def _from_start(index: Any, size: Any) -> Any:
     return index + size if index < 0 else index
 
 
-def _clamped(end: Any, size: Any, default: Any) -> Any:
-    return default if end is None else ek.clip(_from_start(end, size), 0, size)
+def _clamped(end: Any, size: Any) -> Any:
+    return 0 if end is None else ek.clip(_from_start(end, size), 0, size)

@@ -14,6 +14,7 @@ import torch
 
 import einkern as ek
 from einkern import Value
+from einkern.nn._checks import is_float
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,10 +71,6 @@ def along_axis(function: F) -> Callable[..., Any]:
 def is_tensor(arg: Any) -> bool:
     """And not a number, which may be symbolic too."""
     return isinstance(arg, Value) and not arg.weak
-
-
-def is_float(x: Value) -> bool:
-    return x.dtype.kind not in "biu"
 
 
 def as_type(arg: Any, dtype: Any) -> Any:

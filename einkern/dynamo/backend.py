@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 import einkern.interop.pytorch  # noqa: F401  (registers tensors with the runtime)
-from einkern.aten.composites import replacing_composites
+from einkern.aten.composites import replacing_attention
 from einkern.aten.decompositions import decompositions
 from einkern.aten.randomness import draws_seed
 from einkern.dynamo.graph import Graph
@@ -29,7 +29,7 @@ def backend(
 ) -> Callable[..., Any]:
     """A `mode` names one of Inductor's presets, and changes nothing here."""
     compiler = functools.partial(_compile, Options.of(options or {}), [*map(_counts_writes, examples)])
-    with replacing_composites(), inlining(), collector_paused():
+    with replacing_attention(), inlining(), collector_paused():
         return aot_autograd(
             inference_compiler=functools.partial(compiler, "inference"),
             fw_compiler=functools.partial(compiler, "forward"),

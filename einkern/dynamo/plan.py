@@ -111,7 +111,8 @@ class _Kernels:
         def views(node: Node) -> list[Node]:
             return [arg for arg in node.all_input_nodes if arg in plan.lazy and nodes.is_view(arg)]
 
-        self._setting, self._lazy = setting, _ = plan.setting, plan.lazy
+        self._setting = setting = plan.setting
+        self._lazy = plan.lazy
         traced = sorted(traverse.postorder(group, views))
         self._segment = segment = Segment(f"{setting.kind}_graph", traced, outputs, setting.frozen, setting.ranges)
         self._arguments = fetcher(segment.inputs, plan.lazy), getter(segment.frozen), getter(segment.symbols)
@@ -127,7 +128,7 @@ class _Kernels:
             env.update(zip(segment.outputs, segment(*arguments), strict=True))
         except Untraceable as problem:
             calls = sorted([*segment.nodes, *filter(nodes.is_formula, self._lazy)])
-            kept = [*segment.outputs, *segment.inputs, *segment.frozen, *(key for key in env if isinstance(key, Node))]
+            kept = [*segment.outputs, *(key for key in env if isinstance(key, Node))]
             self._instead = Plan(self._setting, calls, kept, problem.args[0])
             self._instead(env)
         except BoundsError as problem:

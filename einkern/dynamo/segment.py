@@ -20,6 +20,7 @@ from einkern.errors import BoundsError, DivisionError
 from einkern.interop.pytorch.memory import layout_of_tensor
 from einkern.interop.pytorch.private import is_zero_tensor
 from einkern.interop.pytorch.runner import OPENMP, on_gpu
+from einkern.interop.pytorch.sizes import varies
 from einkern.jit.arguments import Leaves, admit, layout_of
 from einkern.jit.bench import Timing, measure
 from einkern.jit.compiled import collector_paused
@@ -70,7 +71,7 @@ class Segment:
         self.frozen = [node for node in given if node in constants]
         self.inputs = [node for node in given if node not in constants]
         self._expressions = list(dict.fromkeys(sizes.expressions_in([*map(value_of, (*read, *nodes))])))
-        strides = [step.node.expr for node in outputs for step in value_of(node).stride() if sizes.varies(step)]
+        strides = [step.node.expr for node in outputs for step in value_of(node).stride() if varies(step)]
         self.symbols = sorted({s for expr in (*self._expressions, *strides) for s in expr.free_symbols}, key=str)
         self._device = device_of(outputs[0])
         self._written = {
@@ -170,7 +171,7 @@ class Segment:
         if layout == Layout.dense(layout.dtype, layout.shape, layout.order) or layout.weak:
             return layout
         strides = [step * (size > 1) for size, step in zip(item.shape, item.stride(), strict=True)]
-        if item.is_cpu and not any(map(sizes.varies, (*fake.shape, *fake.stride()))):
+        if item.is_cpu and not any(map(varies, (*fake.shape, *fake.stride()))):
             return layout._replace(strides=tuple(strides))
         # Two strides of 1, as in a sliding window, must not pass for those of a dense array.
         return layout if None in layout.strides else layout._replace(strides=(None,) * item.ndim)

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from einkern.interop.pytorch.sizes import varies
 from einkern.ir import affine, build
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Extent, Symbol
@@ -24,10 +26,6 @@ def expression(size: Any) -> Any:
     if not isinstance(size, torch.SymInt | torch.SymBool):
         return size
     return size.node.expr if size.node.expr.free_symbols else evaluate(size.node.expr, {})
-
-
-def varies(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
 
 
 def expressions_in(value: Any) -> list[Any]:
@@ -70,8 +68,10 @@ def bindings(fake: Any, known: set[Any]) -> list[tuple[Any, Any]]:
         places = [(symbol, int) for symbol in fake.node.expr.args[:1]]
     elif isinstance(fake, torch.Tensor) and not fake.is_nested:
         queries = [("size", fake.shape), *([("stride", fake.stride())] if fake.layout == torch.strided else [])]
-        places = [(expression(size), _query(name, axis)) for name, sizes in queries for axis, size in enumerate(sizes)]
-        places += [(expression(fake.storage_offset()), _query("storage_offset"))] * (fake.layout == torch.strided)
+        places = [
+            (expression(size), methodcaller(name, axis)) for name, sizes in queries for axis, size in enumerate(sizes)
+        ]
+        places += [(expression(fake.storage_offset()), methodcaller("storage_offset"))] * (fake.layout == torch.strided)
     found = []
     for expr, find in places:
         if getattr(expr, "is_Symbol", False) and expr not in known:
@@ -82,10 +82,6 @@ def bindings(fake: Any, known: set[Any]) -> list[tuple[Any, Any]]:
 
 def _of_item(at: int, find: Any) -> Any:
     return lambda parts: find(parts[at])
-
-
-def _query(name: str, *args: int) -> Any:
-    return lambda tensor: getattr(tensor, name)(*args)
 
 
 def rounded(values: Values, inputs: Any, ranges: Mapping[Any, Any]) -> dict[Any, int]:

@@ -16,7 +16,7 @@ def layer_norm(
 ) -> Value:
     """Standardises over the trailing axes, whose sizes are `normalized_shape`."""
     axes = _trailing_axes(input, normalized_shape, weight, bias)
-    return like(input, _affine(_standardised(input, axes, eps)[0], weight, bias))
+    return like(input, affine(standardised(input, axes, eps)[0], weight, bias))
 
 
 @layer(static=("normalized_shape",))
@@ -25,7 +25,7 @@ def rms_norm(input: Value, normalized_shape: Ints, weight: Value | None = None, 
     axes = _trailing_axes(input, normalized_shape, weight, None)
     if eps is None:
         eps = float(np.finfo(np.float64 if input.dtype == np.float64 else np.float32).eps)
-    return like(input, _affine(input * ek.rsqrt(ek.mean(input * input, axes, keepdims=True) + eps), weight, None))
+    return like(input, affine(input * ek.rsqrt(ek.mean(input * input, axes, keepdims=True) + eps), weight, None))
 
 
 @layer(static=("num_groups",))
@@ -40,8 +40,8 @@ def group_norm(
         f"{channels} channels do not split into {num_groups} groups",
     )
     groups = input.reshape(batch, num_groups, channels // num_groups, *sizes)
-    standard = _standardised(groups, tuple(range(2, groups.ndim)), eps)[0]
-    return like(input, _affine(standard.reshape(input.shape), weight, bias))
+    standard = standardised(groups, tuple(range(2, groups.ndim)), eps)[0]
+    return like(input, affine(standard.reshape(input.shape), weight, bias))
 
 
 @layer(static=("training",))
@@ -68,7 +68,7 @@ def batch_norm(
         input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
     )
     require(mean is not None and var is not None, "without training=True, `running_mean` and `running_var` are needed")
-    return like(input, _affine(input - mean, _affine(ek.rsqrt(ek.asarray(var) + eps), weight, None), bias))
+    return like(input, affine(input - mean, affine(ek.rsqrt(ek.asarray(var) + eps), weight, None), bias))
 
 
 @layer()
@@ -82,8 +82,8 @@ def batch_norm_train(
     require(
         not isinstance(count, int) or count != 1, f"training needs several values a channel, not the shape {x.shape}"
     )
-    standard, mean, var = _standardised(x, axes, eps)
-    return like(x, _affine(standard, weight, bias)), mean.squeeze(axes), var.squeeze(axes)
+    standard, mean, var = standardised(x, axes, eps)
+    return like(x, affine(standard, weight, bias)), mean.squeeze(axes), var.squeeze(axes)
 
 
 @layer(static=("size", "beta"))
@@ -97,14 +97,14 @@ def local_response_norm(input: Value, size: int, alpha: Number = 1e-4, beta: flo
     return like(input, ek.tensor((n, c), input[n, c] * (k + alpha * energy) ** -beta))
 
 
-def _standardised(x: Value, axes: tuple[int, ...], eps: Number) -> tuple[Value, Value, Value]:
+def standardised(x: Value, axes: tuple[int, ...], eps: Number) -> tuple[Value, Value, Value]:
     """With the mean and the variance."""
     mean = ek.mean(x, axes, keepdims=True)
     var = ek.mean(ek.square(x - mean), axes, keepdims=True)
     return (x - mean) * ek.rsqrt(var + eps), mean, var
 
 
-def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     scaled = x if weight is None else x * weight
     return scaled if bias is None else scaled + bias
 

@@ -31,7 +31,7 @@ def _max_pool(rank: int) -> ek.Op:
         greatest = ek.max(element, over=pool.taps)
         output = ek.tensor((*outer, *pool.places), greatest)
         if return_indices:
-            return output, ek.tensor((*outer, *pool.places), _position(element, greatest, pool, sizes))
+            return output, ek.tensor((*outer, *pool.places), position_of(element, greatest, pool, sizes))
         return output
 
     max_pool.__name__ = max_pool.__qualname__ = f"max_pool{rank}d"
@@ -115,7 +115,7 @@ def _window(slides: Sequence[Slide], sizes: Sequence[int], ceil_mode: bool) -> W
     return window(slides, [slide.places(size, ceil_mode) for slide, size in zip(slides, sizes, strict=True)])
 
 
-def _position(element: Value, greatest: Value, pool: Window, sizes: Sequence[int]) -> Value:
+def position_of(element: Value, greatest: Value, pool: Window, sizes: Sequence[int]) -> Value:
     """In the flattened spatial axes. As in PyTorch, it is that of the first greatest element, or of the last NaN."""
     beyond = math.prod(sizes)
     position = ek.arange(beyond).reshape(sizes).padded(beyond)[pool.reads]

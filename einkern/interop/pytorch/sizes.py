@@ -27,16 +27,14 @@ def hint(size: Any) -> int:
 
 def are_symbolic(leaves: Sequence[Any]) -> bool:
     tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and type(leaf) is not torch.Tensor)
-    return any(
-        _varies(size) for tensor in tensors if not tensor.is_nested for size in (*tensor.shape, *tensor.stride())
-    )
+    return any(varies(size) for tensor in tensors if not tensor.is_nested for size in (*tensor.shape, *tensor.stride()))
 
 
 def axes_of(tensors: Sequence[torch.Tensor]) -> Axes:
     numbers: dict[Any, int] = {}
 
     def number(size: Any) -> int | None:
-        return numbers.setdefault(size.node.expr, len(numbers)) if _varies(size) else None
+        return numbers.setdefault(size.node.expr, len(numbers)) if varies(size) else None
 
     return tuple(tuple(map(number, tensor.shape)) for tensor in tensors)
 
@@ -61,5 +59,5 @@ def symbolic(extent: Extent, sizes: Mapping[Symbol, Any]) -> Any:
     return extent
 
 
-def _varies(size: Any) -> bool:
+def varies(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
