@@ -26,6 +26,7 @@ from einkern.ir.nodes import (
     State,
     Symbol,
     Tensor,
+    Tiled,
     While,
     Within,
 )
@@ -74,6 +75,9 @@ def _rules(node: Node) -> _Rules:
         case Within(axis, start, length, valid):
             yield isinstance(axis, Axis) and axis.is_ragged, "a range must have a ragged axis"
             yield (start.dtype, length.dtype, valid.dtype) == (INT64, INT64, BOOL), "the ends of a range must be int64"
+        case Tiled(kept, summed, low, high):
+            yield isinstance(kept, Axis) and isinstance(summed, Axis), "tiles must lie along two axes"
+            yield (low.axes | high.axes).isdisjoint((kept, summed)), "a whole tile must have one hull"
         case Reduce(over, combiner, body):
             yield from _combining_rules(over, combiner, body)
         case Stage(axes, over, combiner, body):

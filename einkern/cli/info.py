@@ -68,7 +68,7 @@ def _version(package: str) -> str | None:
 
 
 def gpu_name() -> str | None:
-    from einkern.runtime.cuda.bindings import primary_driver
+    from einkern.runtime.cuda.driver import primary_driver
 
     try:
         return f"sm_{primary_driver(0).capability}"

@@ -54,6 +54,10 @@ class Lowering(ABC, Generic[G]):
     def in_memory(self, group: G) -> list[Tensor]:
         return [tensor for tensor in tensors_of(self.nests(group)) if tensor not in self.private]
 
+    def flag_of(self, loop: ScanLoop[G]) -> Tensor:
+        """What says whether a while loop is still running."""
+        return loop.scan.states[-1]
+
     def plan(self, program: Program, arrays: int) -> Plan:
         once, always = self._lifetimes(self.prepare), self._lifetimes(self.steps)
         place = partial(lay_out, elements=lambda tensor: at_most(self.elements(tensor)), alignment=self.alignment)
@@ -115,7 +119,7 @@ class Lowering(ABC, Generic[G]):
         for item in items:
             if isinstance(item, ScanLoop):
                 scan = item.scan
-                running = self.buffers[scan.states[-1]] if isinstance(scan, While) else None
+                running = self.buffers[self.flag_of(item)] if isinstance(scan, While) else None
                 body = self._lower(item.body, count)
                 steps.append(
                     Repeat(scan.step, affine.index(scan.length), body, running, self._sizes(scan), _chain(item))

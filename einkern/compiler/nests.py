@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from einkern.compiler.measures import has_reuse, length, serial_axes
 from einkern.ir import build, ranges, traverse
 from einkern.ir.dot_products import DOT_PRODUCTS, DotProduct
-from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Load, Reduce, Scan, Tensor, Update
+from einkern.ir.nodes import Apply, Axis, Combiner, Expr, Load, Precision, Reduce, Scan, Tensor, Update
 
 T = TypeVar("T")
 
@@ -42,6 +42,7 @@ class Reduction:
     combiner: Combiner
     body: Expr
     total: Load
+    precision: Precision = "highest"
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,20 @@ class Nest:
             whole=self.whole and replace(self.whole, others=tuple(map(change, self.whole.others))),
             stops={axis: change(stop) for axis, stop in self.stops.items()},
         )
+
+    def substituted(self, values: Mapping[Axis, Expr], new: Mapping[Axis, Axis]) -> Nest:
+        """With `values` for some of its axes. Each of those gives its place in the loops to one of `new`."""
+
+        def moved(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+            return tuple(new.get(axis, axis) for axis in axes)
+
+        nest = self.mapping(lambda root: traverse.substitute(root, values))
+        if reduction := nest.reduction:
+            total = traverse.substitute(reduction.total, values)
+            assert isinstance(total, Load)
+            reduction = replace(reduction, over=moved(reduction.over), total=total)
+        colliding = None if self.colliding is None else frozenset(moved(self.colliding))
+        return replace(nest, axes=moved(self.axes), reduction=reduction, colliding=colliding)
 
     @cached_property
     def loads(self) -> list[Load]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from einkern import progress, switches
 from einkern.compiler.cpu.lowering import CpuLowering
@@ -82,13 +83,13 @@ def _gpu_passes() -> list[Pass]:
     return FUSING_PASSES + GPU_PASSES
 
 
-def compile_program(program: Program, target: Target | GpuTarget, schedule: Schedule | None = None) -> Plan:
-    """On a CPU it takes the decisions that `schedule` has, and adds the others to it."""
+def compile_program(program: Program, target: Target | GpuTarget, schedule: Any = None) -> Plan:
+    """It takes the decisions that `schedule` has, and adds the others to it."""
     arrays = len(program.inputs) + len(program.outputs)
     if isinstance(target, GpuTarget):
         from einkern.compiler.gpu.lowering import GpuLowering
 
-        return GpuLowering(optimise(program, target), target).plan(program, arrays)
+        return GpuLowering(optimise(program, target), target, schedule).plan(program, arrays)
     schedule = schedule or Schedule()
     plan = CpuLowering(optimise(program, target), target, schedule).plan(program, arrays)
     _dump("schedule", lambda: str(schedule))

@@ -113,6 +113,10 @@ class Sequencer:
         """The reduction from whose accumulators `scatter` is to be written, if the target can do that."""
         return None
 
+    def colliding(self, scatter: Scatter) -> frozenset[Axis]:
+        """As `Nest.colliding`."""
+        return frozenset(scatter.over).difference(distinct_axes(scatter))
+
     def is_constant(self, stage: Stage) -> bool:
         return is_static(*stage.axes, *stage.over) and stage.body in self.constants(stage.body)
 
@@ -129,9 +133,8 @@ class Sequencer:
         if stage.combiner:
             total = Load(stage, stage.axes, False)
             term, stops = with_stops(stage.body)
-            return Nest(
-                stage, stage.axes, stage.axes, total, Reduction(stage.over, stage.combiner, term, total), stops=stops
-            )
+            reduction = Reduction(stage.over, stage.combiner, term, total, stage.precision)
+            return Nest(stage, stage.axes, stage.axes, total, reduction, stops=stops)
         if barriers.is_gate(stage):  # nothing is fused across it
             return Nest(stage, (), (), stage.body, movable=False)
         options = [load for load in traverse.loads(stage.body) if self.can_finish(stage, stage.axes, load)]
@@ -178,7 +181,7 @@ class Sequencer:
         scope, origin = self.scopes.of(scatter), origin_of(scatter)
         self._start(Nest(scatter, scatter.axes, scatter.axes, scatter.initial, role="before scatter"), scope)
         if volume(scatter.over):
-            colliding = frozenset(scatter.over).difference(distinct_axes(scatter))
+            colliding = self.colliding(scatter)
             term, stops = with_stops(scatter.body)
             total = self.totals.get(scatter)
             nest = Nest(scatter, scatter.subscripts, scatter.over, term, total, colliding, movable=False, stops=stops)
@@ -222,4 +225,4 @@ def _reduction_at(total: Load) -> tuple[Reduction, dict[Axis, Expr]]:
     inner = total.tensor
     assert isinstance(inner, Stage) and inner.combiner
     term, stops = with_stops(traverse.substitute(inner.body, dict(zip(inner.axes, total.subscripts, strict=True))))
-    return Reduction(inner.over, inner.combiner, term, total), stops
+    return Reduction(inner.over, inner.combiner, term, total, inner.precision), stops

@@ -17,9 +17,9 @@ from einkern.dynamo.freezing import Folds
 from einkern.dynamo.importer import Importer
 from einkern.dynamo.nodes import device_of, mutates, value_of
 from einkern.errors import BoundsError, DivisionError
-from einkern.interop.pytorch.memory import layout_of_tensor
+from einkern.interop.pytorch.memory import layout_of_tensor, outline_of
 from einkern.interop.pytorch.private import is_zero_tensor
-from einkern.interop.pytorch.runner import OPENMP, on_gpu
+from einkern.interop.pytorch.runner import device_for
 from einkern.interop.pytorch.sizes import varies
 from einkern.ir.nodes import Precision
 from einkern.jit.arguments import Leaves, admit, layout_of
@@ -95,7 +95,7 @@ class Segment:
                 is_written = results[at].data_ptr() == items[place].data_ptr()
                 results[at] = items[place] if is_written else items[place].copy_(results[at])
             return results
-        key = outline or tuple(map(_outline, items)), values
+        key = outline or tuple(map(outline_of, items)), values
         if (launch := instance.launches.get(key)) is None:
             with collector_paused():
                 launch = self._launch(instance, items, dict(zip(self.symbols, values, strict=True)))
@@ -118,16 +118,12 @@ class Segment:
         variant, allocate = self._variant(instance, items, values), self._allocator(values)
         unfold = _unfolder(variant, outputs := allocate(items))
         outputs = unfold(outputs)
+        device = device_for((*items, *outputs))
         run: Callable[[Leaves], Any]
-        if self._device.type == "cuda":
-
-            def run(arrays: Leaves) -> None:
-                on_gpu(lambda _: variant, arrays[: len(items)], list(arrays[len(items) :]))
-
-        elif self._written:
-            run = Writer(variant, items, outputs, OPENMP)
+        if self._written:
+            run = Writer(variant, items, outputs, device)
         else:
-            bound = OPENMP.bind(variant, tuple(map(layout_of_tensor, outputs)), (*items, *outputs), False)[0]
+            bound = device.bind(variant, tuple(map(layout_of_tensor, outputs)), (*items, *outputs), False)[0]
 
             def run(arrays: Leaves) -> None:
                 variant.verified(bound(arrays))
@@ -248,7 +244,3 @@ def _plain(item: Any) -> Any:
     if is_zero_tensor(tensor):
         return torch.zeros_like(tensor)
     return tensor.clone() if tensor.is_neg() or tensor.data_ptr() % tensor.element_size() else tensor
-
-
-def _outline(item: Any) -> Any:
-    return (item.shape, item.stride()) if isinstance(item, torch.Tensor) else type(item)

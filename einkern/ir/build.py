@@ -197,6 +197,13 @@ def divide(position: Expr, size: Extent) -> tuple[Expr, Expr]:
     """The quotient and the remainder."""
     if isinstance(size, int):
         return affine.floordiv(position, size), affine.mod(position, size)
+    for factor in [
+        step for _, step in affine.terms(position)[0] if step > 1 and affine.common_factor(size) % step == 0
+    ]:
+        whole, rest = divide(position, factor)
+        if isinstance(rest, Axis):  # the lanes of a run, which then stay together
+            above, remainder = divide(whole, affine.quotient(size, factor))
+            return above, affine.combine([(remainder, factor), (rest, 1)])
     return apply("floordiv", position, size), apply("mod", position, size)
 
 

@@ -1,18 +1,20 @@
 """What the loop IR needs on a GPU.
 
-A `Kernel` is one launch, its `task` is the block, and its body is one `Threads`. Nothing is a vector: a thread keeps
+A `Kernel` is one launch, and its body has a `Threads` for each version of it. Nothing is a vector: a thread keeps
 several values in a "scratch" buffer, which ends up in registers because only `Unrolled` axes subscript it.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from einkern.errors import DeviceError
+from einkern.ir import build
 from einkern.ir.dtypes import DType
-from einkern.ir.loops import Block, Buffer, Kernel, Special
-from einkern.ir.nodes import Axis, Expr, Symbol
+from einkern.ir.loops import Block, Buffer, Kernel, Special, Write
+from einkern.ir.nodes import Axis, Combiner, Expr, Node, Symbol
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest access
@@ -61,9 +63,26 @@ class Exchange(Expr):
         self.reads = True
 
 
+@dataclass(eq=False, repr=False)
+class Tf32(Expr):
+    """A float32 that is rounded to the 11 bits that a tensor core takes of it."""
+
+    value: Expr
+
+    def __post_init__(self) -> None:
+        self._inherit((self.value,))
+        self.dtype = self.value.dtype
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Tf32(children[0])
+
+
 @dataclass(frozen=True)
 class Fragments:
-    """An array of matrices that a warp holds between its lanes: `left[row, k] * right[k, column]`, or their sum."""
+    """An array of matrices that a warp holds between its lanes: `left[row, k] * right[k, column]`, or their sum.
+
+    `dtype` is that of the operands, and float32 stands for `Tf32`. A sum is always of float32.
+    """
 
     name: str
     role: Literal["left", "right", "sum"]
@@ -71,12 +90,20 @@ class Fragments:
     count: int
     row_major: bool = True  # in the memory that it is loaded from
 
+    @property
+    def depth(self) -> int:
+        """The terms of one product."""
+        return 2 * FRAGMENT // self.dtype.size
+
 
 @dataclass(frozen=True)
 class Threads(Special):
-    """Runs `body` on a thread for each value of `axis`, at once. `arrays` are the scratch and shared buffers, with
-    their sizes; they start undefined. The fragments of a sum start at zero."""
+    """Runs `body` on a thread for each value of `axis`, at once, in a block for each value of `block`.
 
+    `arrays` are the scratch and shared buffers, with their sizes. They and the fragments start undefined.
+    """
+
+    block: Axis
     axis: Axis
     parameters: tuple[Buffer | Parameter | Symbol, ...]  # what the launch passes, in order
     written: frozenset[Buffer]
@@ -84,6 +111,7 @@ class Threads(Special):
     fragments: tuple[Fragments, ...]
     body: Block
     needs_registers: bool = False  # more than it needs other blocks beside it on its processor
+    serves: Expr = build.TRUE  # the sizes at which this is the version to launch
 
 
 @dataclass(frozen=True)
@@ -114,6 +142,19 @@ class Copy(Special):
 
 
 @dataclass(frozen=True)
+class Atomic(Special):
+    """Combines an integer with what is there, which comes to the same in any order."""
+
+    combiner: Combiner
+    write: Write
+
+
+@dataclass(frozen=True)
+class Break(Special):
+    """Leaves the innermost loop."""
+
+
+@dataclass(frozen=True)
 class Barrier(Special):
     """Waits for all the threads of the block or warp, and for what they have written."""
 
@@ -140,12 +181,20 @@ class MultiplyFragments(Special):
     right: tuple[Fragments, Expr]
 
 
+@dataclass(frozen=True)
+class ClearFragments(Special):
+    """Sets sums to zero, having added them to others if there are any."""
+
+    fragments: Fragments
+    into: Fragments | None = None
+
+
 def require_launchable(blocks: int) -> None:
     if blocks > MOST_BLOCKS:
         raise DeviceError(f"a kernel would need {blocks:,} blocks, more than a GPU can launch; use smaller arrays")
 
 
-def threads_of(kernel: Kernel) -> Threads:
-    (threads,) = kernel.body
-    assert isinstance(threads, Threads)
-    return threads
+def versions_of(kernel: Kernel) -> dict[str, Threads]:
+    """By the names of their functions."""
+    versions = [version for version in kernel.body if isinstance(version, Threads)]
+    return dict(zip((kernel.name, f"{kernel.name}_aligned"), versions, strict=False))

@@ -272,6 +272,39 @@ class Reduce(Expr):
 
 
 @dataclass(eq=False, repr=False)
+class Recomputed(Reduce):
+    """A contraction that each `Tiled` reader makes again. With no precision, it keeps the order of a plain loop."""
+
+    precision: Precision | None
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        return Recomputed(self.over, self.combiner, children[0], self.vector, self.precision)
+
+
+@dataclass(eq=False, repr=False)
+class Tiled(Expr):
+    """`term`, in square tiles of the axes `kept` and `summed`, at the top of the body that combines over the latter.
+
+    For each `tile` along `kept`, only the tiles from `low` up to `high` along `summed` count.
+    """
+
+    kept: Axis
+    summed: Axis
+    low: Expr
+    high: Expr
+    term: Expr
+    tile: Axis
+
+    def __post_init__(self) -> None:
+        self._inherit((self.kept, self.summed, self.low, self.high, self.term))
+        self.dtype, self.bounds, self.axes = self.term.dtype, self.term.bounds, self.axes - {self.tile}
+
+    def rebuilt(self, children: Sequence[Any]) -> Node:
+        kept, summed, low, high, term = children
+        return Tiled(kept, summed, low, high, term, self.tile)
+
+
+@dataclass(eq=False, repr=False)
 class Array(Tensor):
     """Memory that the caller passes: an input, or the place of a result. Strides count elements.
 
@@ -342,7 +375,11 @@ class Scatter(Tensor):
         self.shape = tuple([axis.extent for axis in self.axes])
 
     def rebuilt(self, children: Sequence[Any]) -> Scatter:
-        return Scatter(self.axes, children[0], self.over, tuple(children[1:-1]), self.combiner, children[-1])
+        return type(self)(self.axes, children[0], self.over, tuple(children[1:-1]), self.combiner, children[-1])
+
+
+class Disjoint(Scatter):
+    """One that is known to hit no place twice, though its subscripts do not show it."""
 
 
 @dataclass(eq=False, repr=False)

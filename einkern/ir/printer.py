@@ -27,6 +27,7 @@ from einkern.ir.nodes import (
     State,
     Symbol,
     Tensor,
+    Tiled,
     Within,
 )
 
@@ -196,6 +197,8 @@ class _Printer:
                 return f"{self._name(tensor)}{'?' if guarded else ''}[{self._list(subscripts)}]", _ATOM
             case Within():
                 return f"within({self._list(node.operands)})", _ATOM
+            case Tiled():
+                return f"tiled({self._list(node.operands)})", _ATOM
             case Reduce(over, combiner, body):
                 return f"{_REDUCTIONS[combiner]}({self._ranges(over)}; {self._text(body)})", _ATOM
             case loops.Fetch(buffer, offset, mask, lanes):

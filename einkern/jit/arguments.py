@@ -128,6 +128,10 @@ class Adapter:
 NUMPY = Adapter()
 
 
+class ByType:
+    """A launch that looks at each call's arrays itself, and so serves all that have the same types."""
+
+
 def adapter_of(leaf: Any) -> Adapter:
     kind: type = type(leaf)
     adapter = _adapter_for(kind)

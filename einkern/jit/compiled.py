@@ -122,7 +122,7 @@ class Compiled:
 def generate(
     program: Program, target: Target | GpuTarget, schedule: Any = None, timed: bool = False
 ) -> tuple[Plan, str]:
-    """The loop IR, and the LLVM IR or CUDA C. A CPU takes the decisions in `schedule`, and can time its kernels."""
+    """The loop IR, and the LLVM IR or CUDA C. It takes the decisions in `schedule`. A CPU can time its kernels."""
     with LOCK:  # or a fork could leave the child these modules half imported
         from einkern.compiler.pipeline import compile_program
 
@@ -140,9 +140,9 @@ def assemble(plan: Plan, source: str, target: Target | GpuTarget) -> bytes:
         code = _backend(target).assemble(source, target)
         if isinstance(target, Target):
             return Image.of(plan, code).to_bytes()
-        from einkern.runtime.cuda.image import GpuImage
+        from einkern.runtime.cuda.image import Code, GpuImage
 
-        return GpuImage.of(plan, code).to_bytes()
+        return GpuImage.of(plan, Code(target.capability, *code)).to_bytes()
 
 
 def _backend(target: Target | GpuTarget) -> Any:

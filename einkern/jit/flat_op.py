@@ -7,7 +7,7 @@ from typing import Any
 
 from einkern import progress
 from einkern.errors import ShapeError
-from einkern.jit.arguments import Launch, Leaves, Spec, adapter_among, admit, as_output, layout_of
+from einkern.jit.arguments import ByType, Launch, Leaves, Spec, adapter_among, admit, as_output, layout_of
 from einkern.jit.dynamic import Declared, DynamicVariants
 from einkern.jit.launcher import Writer, launcher
 from einkern.jit.layout import Layouts, Sizes
@@ -52,15 +52,17 @@ class FlatOp:
         return out
 
     def launch(self, leaves: Leaves) -> Launch:
-        """For all leaves that `Native.describe` cannot tell from these."""
+        """For all leaves that `Native.describe` cannot tell from these, or if it is `ByType`, that have their types."""
         return self._find(leaves, (), leaves, None)
 
     def _find(self, arrays: Leaves, structure: Hashable, leaves: Leaves, out: Any) -> Launch:
-        launches, key = self._launches, (native().describe(arrays), structure)
+        launches, outline = self._launches, native().describe(arrays)
+        key = tuple(map(type, arrays)) if outline is None else outline, structure
         if launch := launches.get(key):
             return launch
         launch = adapter_among(arrays).bind(self, leaves, out) or self.on_host(leaves, out)
-        return launch if key[0] is None else remember(launches, key, launch, len(arrays))
+        is_general = outline is not None or isinstance(launch, ByType)
+        return remember(launches, key, launch, len(arrays)) if is_general else launch
 
     def on_host(self, leaves: Leaves, out: Any) -> Launch:
         """For any arrays that NumPy can view. If native code cannot take them as they are, each call converts them."""

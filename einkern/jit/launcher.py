@@ -1,7 +1,7 @@
 """Launching a variant at the exact strides of a call, with new results or into `out=`, on any device."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from einkern.errors import NotBuiltError, ShapeError, TraceError
 from einkern.jit import fallback, overlap, sources
 from einkern.jit.arguments import Launch, Leaves, admit, is_addressable, view_as_numpy
-from einkern.jit.layout import Layout, Layouts
+from einkern.jit.layout import Layout, Layouts, NumpyArray
 from einkern.jit.variant import Variant
 from einkern.language import tree
 from einkern.language.sites import error
@@ -51,11 +51,19 @@ class Device:
 
         return sources.load(variant, results, "cpu", link)
 
-    def outlines(self, arrays: Leaves) -> Leaves:
-        """Items with the addresses, dtypes, shapes and strides of these. Their elements are never read."""
-        return arrays
+    @property
+    def address(self) -> Callable[[Any], int]:
+        """Of an array's first element."""
+        return native().address
 
-    def empty(self, layout: Layout) -> Any:
+    def require(self, items: Leaves, inputs: int) -> None:
+        """Raises unless kernels can reach these. The first `inputs` are only read."""
+
+    def outline(self, item: Any) -> NumpyArray | None:
+        """An array with the address, dtype, shape and strides of `item`, if kernels read that from memory."""
+        return None if isinstance(item, int | float) else item if isinstance(item, np.ndarray) else view_as_numpy(item)
+
+    def empty(self, layout: Layout, beside: Any) -> Any:
         memory = np.empty(layout.size_in_bytes, np.uint8)
         return np.ndarray(layout.shape, layout.dtype.numpy, memory, 0, layout.dense_byte_strides)
 
@@ -113,7 +121,8 @@ class Writer:
         places = [*range(len(items)), *variant.leaves_of(tree.unflatten(structure, range(len(items), 1 << 30)))]
         self._arrange = None if places == sorted(places) else operator.itemgetter(*places)
         arrays = self._arrange((*items, *given)) if self._arrange else (*items, *given)
-        views = [None if isinstance(x, int | float) else _viewed(x) for x in device.outlines(arrays)]
+        device.require(arrays, len(items))
+        views = list(map(device.outline, arrays))
         outputs: list[Any] = views[len(items) :]
         if not all(output.flags.writeable for output in outputs):
             raise error(ShapeError, f"`out` of {variant.name} holds a read-only array")
@@ -122,7 +131,7 @@ class Writer:
         check_outputs(variant, self._layouts)
         if any(map(overlap.overlaps_itself, outputs)):
             raise error(ShapeError, f"an array in `out` of {variant.name} overlaps itself, as a broadcast one does")
-        self._spans = overlap.spans_of(views)
+        self._spans, self._address = overlap.spans_of(views), device.address
         self.run, hazards = device.bind(variant, self._layouts, arrays, False)
         self.hazards = {(out - variant.first_output_slot, read): same for out, read, same in hazards}
         self._last: tuple[list[int] | None, frozenset[int]] = None, frozenset()
@@ -130,17 +139,17 @@ class Writer:
 
     def __call__(self, arrays: Leaves) -> None:
         arrays = self._arrange(arrays) if self._arrange else arrays
-        outlines, address, (before, staged) = self._device.outlines(arrays), native().address, self._last
-        addresses = [address(outlines[position]) for position, _, _ in self._spans]
+        address, (before, staged) = self._address, self._last
+        addresses = [address(arrays[position]) for position, _, _ in self._spans]
         if addresses != before:
-            self._last = _, staged = addresses, self._to_stage(outlines, addresses)
+            self._last = _, staged = addresses, self._to_stage(arrays, addresses)
         if not staged:
             self._variant.verified(self.run(arrays))
             return
         items, outputs = arrays[: self._inputs], list(arrays[self._inputs :])
         for at in staged:
             dtype, shape, *_ = self._layouts[at]
-            outputs[at] = self._device.empty(Layout.dense(dtype, shape, self._layouts[at].order))
+            outputs[at] = self._device.empty(Layout.dense(dtype, shape, self._layouts[at].order), outputs[at])
         if staged not in self._staging:  # other layouts make another plan, with hazards of its own
             self._staging[staged] = Writer(self._variant, items, self._variant.assemble(outputs), self._device)
         self._staging[staged]((*items, *outputs))
@@ -149,21 +158,17 @@ class Writer:
 
     def _to_stage(self, arrays: Leaves, addresses: list[int]) -> frozenset[int]:
         """The positions of the outputs that need a temporary at these addresses."""
-        staged, count = set(self._unaddressable), self._inputs
+        staged, count, outline = set(self._unaddressable), self._inputs, self._device.outline
         for earlier, later in overlap.neighbours(addresses, self._spans):
-            if earlier >= count and overlap.may_overlap(_viewed(arrays[earlier]), _viewed(arrays[later])):
+            if earlier >= count and overlap.may_overlap(outline(arrays[earlier]), outline(arrays[later])):
                 both = f"{earlier - count} and {later - count}"
                 raise error(ShapeError, f"arrays {both} in `out` of {self._variant.name} overlap each other")
             may_be_same = self.hazards.get((later - count, earlier)) if earlier < count else None
             if may_be_same is not None and not (may_be_same and arrays[earlier] is arrays[later]):
-                pair = _viewed(arrays[earlier]), _viewed(arrays[later])
+                pair = outline(arrays[earlier]), outline(arrays[later])
                 if not (may_be_same and overlap.is_same_view(*pair)) and overlap.may_overlap(*pair):
                     staged.add(later - count)
         return frozenset(staged)
-
-
-def _viewed(item: Any) -> Any:
-    return item if isinstance(item, np.ndarray) else view_as_numpy(item)
 
 
 def check_outputs(variant: Variant, outputs: Sequence[Layout]) -> None:

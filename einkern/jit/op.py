@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from sys import modules
@@ -15,7 +16,7 @@ from einkern.ir.dtypes import FLOAT32, FLOAT64, DType
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.nodes import PRECISIONS, Precision
 from einkern.jit import hooks, sources, watching
-from einkern.jit.arguments import Launch, Leaves, adapter_among, admit, layout_of
+from einkern.jit.arguments import ByType, Launch, Leaves, adapter_among, admit, layout_of
 from einkern.jit.compiled import Compiled
 from einkern.jit.dynamic import axes_of_leaves, declared_axes
 from einkern.jit.flat_op import FlatOp
@@ -84,12 +85,14 @@ class Op(Decorated):
         if kwargs and (out := kwargs.pop("out", None)) is not None:
             flat, leaves = self._parse(args, kwargs)
             return flat(leaves, out)
-        shortcuts, key = self._shortcuts, self._shortcut_key(args, kwargs) if kwargs else native().describe(args)
-        if launch := shortcuts.get(key):
+        shortcuts, outline = self._shortcuts, native().describe(args)
+        key: Hashable = tuple(map(type, args)) if outline is None else outline
+        if launch := shortcuts.get(key := self._with_constants(key, kwargs) if kwargs else key):
             return launch(args)
         flat, leaves = self._parse(args, kwargs)
-        launch = flat.launch(leaves)
-        if key is not None and len(leaves) == sum([arg is not None for arg in args]):
+        launch, given = flat.launch(leaves), [arg for arg in args if arg is not None]
+        are_leaves = len(leaves) == len(given) and all(map(operator.is_, leaves, given))
+        if key is not None and are_leaves and (outline is not None or isinstance(launch, ByType)):
             remember(shortcuts, key, launch, len(args))
         return launch(leaves)
 
@@ -162,8 +165,8 @@ class Op(Decorated):
         flat, leaves = self._parse(args, kwargs)
         return watch.call(flat, leaves, lambda: flat(leaves, out), overwrites=out is not None)
 
-    def _shortcut_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
-        if not kwargs.keys() <= self._parameters.constant_names or (key := native().describe(args)) is None:
+    def _with_constants(self, key: Hashable, kwargs: dict[str, Any]) -> Hashable | None:
+        if not kwargs.keys() <= self._parameters.constant_names:
             return None
         try:
             return key, *kwargs, *map(constant_key, kwargs.values())

@@ -15,6 +15,7 @@ from einkern.ir.nodes import Expr, Extent, Program, Ragged, Scan, Scatter, Sort,
 from einkern.jit.arguments import Item
 from einkern.jit.layout import Layouts, NumpyArray, Sizes, result_layout
 from einkern.language import tracing
+from einkern.language.checks import Check
 from einkern.language.sites import error, reporting_bugs
 from einkern.language.splicing import splice
 from einkern.language.tree import leaves_like, unflatten
@@ -79,6 +80,10 @@ class Variant:
     @property
     def call(self) -> str:
         return f"{self.name}({', '.join(f'{name}={abridge(text)}' for name, text in self.texts.items())})"
+
+    @property
+    def run_time_checks(self) -> Sequence[Check]:
+        return self._checks
 
     @property
     def first_output_slot(self) -> int:

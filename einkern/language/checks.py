@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
-from einkern.ir import affine, build, formulas, ranges, scans, traverse
+from einkern.ir import affine, build, contents, formulas, ranges, scans, traverse
 from einkern.ir.dtypes import INT64
 from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Symbol, Tensor, in_order
 from einkern.language import context, extents
@@ -78,6 +78,8 @@ def require_inside(subscript: Value, size: Extent, where: str, writes: bool = Fa
             f"of size {size}. Use {remedy}, or a shorter ek.index(name, extent)"
         )
 
+    if expr.reads and contents.lies_within(expr, size):
+        return False
     is_read = all(axis.settled and axis.extent != 0 for axis in (*subscript.free, *subscript.axes))
     is_safe = is_read and _confine(subscript, expr, size, explain)
     if not is_safe:

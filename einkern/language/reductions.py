@@ -224,6 +224,8 @@ class _Reduction:
         extreme = self.stage(value.expr, combiner)
         found = first_extreme(extreme) if self._over else build.elementwise(extreme.axes, affine.index(0))
         expr = build.cast(self._load(found, value.expr), INT64)
+        if not self._spans:  # its bounds then spare a gather its check
+            expr = build.clamp(expr, 0, build.ravel(self._over, self._over).bounds[1])
         for span in self._spans:
             expr = build.where(
                 build.apply("lt", expr, span.length), build.apply("add", span.start, expr), affine.index(-1)

@@ -27,7 +27,7 @@ define internal i1 @is_guest(ptr %type) {
   ret i1 %either
 }
 
-; Fills %tensor and returns where its elements begin, or null if they are not aligned in the host's memory.
+; Fills %tensor and returns where its elements begin, or null if they are not aligned, on the host or a CUDA device.
 define internal ptr @view_guest(ptr %object, ptr %tensor) {
 entry:
   %guest = getelementptr i8, ptr @guest, i64 0
@@ -47,7 +47,9 @@ check:
   %aligned = icmp eq i8 %excess, 0
   %device = load i32, ptr %tensor->device_type
   %on_host = icmp eq i32 %device, 1
-  %usable = and i1 %aligned, %on_host
+  %on_gpu = icmp eq i32 %device, 2
+  %is_known = or i1 %on_host, %on_gpu
+  %usable = and i1 %aligned, %is_known
   %result = select i1 %usable, ptr %data, ptr null
   ret ptr %result
 fail:
@@ -135,7 +137,18 @@ guest.layout:
   %second = load ptr, ptr %guest->second_question
   call void @write_answer(ptr %first, ptr %object, ptr %first.cell)
   call void @write_answer(ptr %second, ptr %object, ptr %second.cell)
-  %guest.end = getelementptr i64, ptr %second.cell, i64 1
+  ; A GPU has other kernels for an array that does not start on a multiple of 16 bytes.
+  %device = load i64, ptr %tensor->device_type ; with its number
+  %device.type = trunc i64 %device to i32
+  %on_gpu = icmp eq i32 %device.type, 2
+  %low = ptrtoint ptr %data to i4
+  %is_odd = icmp ne i4 %low, 0
+  %is_marked = and i1 %on_gpu, %is_odd
+  %device.odd = xor i64 %device, -1
+  %place = select i1 %is_marked, i64 %device.odd, i64 %device
+  %device.cell = getelementptr i64, ptr %second.cell, i64 1
+  store i64 %place, ptr %device.cell
+  %guest.end = getelementptr i64, ptr %device.cell, i64 1
   ret ptr %guest.end
 number:
   %is_int = icmp eq ptr %type, @py.int

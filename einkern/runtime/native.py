@@ -1,4 +1,4 @@
-"""The runtime's own machine code: the thread pool and the entry point, built from the .ll files beside this one."""
+"""The runtime's own machine code: the thread pool and the entry points, built from the .ll files beside this one."""
 
 import ctypes
 import itertools
@@ -52,8 +52,9 @@ _keep_forever = _python_api("Py_IncRef", None, ctypes.py_object)
 class Native:
     """The loaded code. Its functions trust their arguments.
 
-    `describe(items)` gives equal bytes for tuples whose items have the same types, dtypes, shapes, strides and
-    writability. It gives None unless each is an aligned, plain ndarray or guest, a 64-bit Python number, or None.
+    `describe(items)` gives equal bytes for tuples whose items have the same types, dtypes, shapes, strides,
+    devices and writability. It gives None unless each is an aligned, plain ndarray or guest, a 64-bit Python number,
+    or None.
     """
 
     describe: Callable[[tuple[Any, ...]], bytes | None]
@@ -67,7 +68,7 @@ class Native:
         imports["PyArray_NewFromDescr"] = numpy_api[_NEW_FROM_DESCR]
 
         methods = ("describe", "address", "run")
-        exports = (*methods, "enter", "replace_pool", "current_pool", "guest", "openmp")
+        exports = (*methods, "enter", "issue", "replace_pool", "current_pool", "guest", "openmp")
         self._library = library = Library(code, exports, imports)
         self._methods = {name: _MethodDefinition(name.encode(), library.address(name), _METH_O) for name in methods}
         self.describe, self.address = self._function("describe", None), self._function("address", None)
@@ -75,6 +76,8 @@ class Native:
         self.current_pool = ctypes.c_void_p.from_address(library.address("current_pool"))
         self.openmp = records.OpenMP.from_address(library.address("openmp"))
         self.enter = library.address("enter")
+        pointer, number = ctypes.c_void_p, ctypes.c_int64
+        self.issue = ctypes.CFUNCTYPE(number, pointer, pointer, number, pointer)(library.address("issue"))
         self._guest = records.Guest.from_address(library.address("guest"))
         _keep_forever(self)  # workers and builtins point into it, even while the interpreter shuts down
 
@@ -140,12 +143,13 @@ def _source(target: Target) -> str:
     architecture = architecture_of(target.triple)
     if architecture not in _STANDARD_FLOAT_MODES:
         raise DeviceError(f"einkern runs on x86-64 and AArch64 processors, not on {architecture}")
-    parts = (architecture, "pool", "describe", "entry")
+    parts = (architecture, "pool", "describe", "entry", "issue")
     text = "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in parts)
     text = string.Template(re.sub(";.*", "", text)).substitute(
         {f"{name.upper()}_BYTES": ctypes.sizeof(record) for name, record in records.BY_NAME.items()},
         MOST_AXES=_MOST_AXES,
-        MOST_ITEM_BYTES=8 * (5 + 2 * _MOST_AXES),
+        MOST_ITEM_BYTES=8 * (6 + 2 * _MOST_AXES),
+        PARAMETER_BUFFER_BYTES=records.MOST_PARAMETER_BYTES + 8,
         LINE_BYTES=records.LINE_BYTES,
         CLOCK_MONOTONIC=time.CLOCK_MONOTONIC if "darwin" in target.triple else 1,
         KEPT_ARENA_BYTES=_KEPT_ARENA_BYTES,

@@ -74,10 +74,9 @@ class Folder(NamedTuple):
 
     def stand_ins(self, target: Target | GpuTarget) -> list[Target] | list[GpuTarget]:
         """Its targets whose code runs where that for `target` does, the best first."""
-        if isinstance(target, GpuTarget):  # a cubin runs on the later GPUs of its own generation
+        if isinstance(target, GpuTarget):
             built = sorted((gpu.capability for gpu in map(gpu_named, self.targets) if gpu), reverse=True)
-            lowest = target.capability // 10 * 10
-            return [dataclasses.replace(target, capability=n) for n in built if lowest <= n <= target.capability]
+            return [dataclasses.replace(target, capability=n) for n in built if n <= target.capability]
         if target != host_target():
             return [cpu for cpu in self.cpus if cpu == target]
         return sorted((cpu for cpu in self.cpus if _needs(cpu) <= _needs(target)), key=lambda cpu: -len(_needs(cpu)))

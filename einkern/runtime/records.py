@@ -5,6 +5,8 @@ from ctypes import c_bool, c_byte, c_int32, c_int64, c_uint8, c_uint16, c_uint64
 
 LINE_BYTES = 128  # what different threads write lies this far apart: processors fetch cache lines in pairs
 
+MOST_PARAMETER_BYTES = 4096  # of a CUDA kernel
+
 _Sizes = ctypes.POINTER(c_int64)
 
 
@@ -148,7 +150,46 @@ class Launcher(ctypes.Structure):
     )
 
 
-BY_NAME = {
-    record.__name__.lower(): record
-    for record in (Object, Array, Dtype, Tensor, Guest, OpenMP, Gate, Job, Pool, Team, Arena, Result, Launcher)
-}
+class Parameter(ctypes.Structure):
+    """Of a CUDA kernel: a cell of the frame plus an offset, packed `place` bytes into the others."""
+
+    _fields_ = (("cell", c_int64), ("offset", c_int64), ("place", c_int64))
+
+
+class Command(ctypes.Structure):
+    """A launch, which is skipped if `cell` and `twin` are two cells that hold one address.
+
+    With no function, it counts a round of a loop in `cell`, and goes back to `start` until there have been `times`.
+    With a negative `start`, it pauses once in every `times` rounds.
+    """
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("blocks", c_int32),
+        ("threads", c_int32),
+        ("parameters", ctypes.POINTER(Parameter)),
+        ("parameter_count", c_int64),
+        ("packed_bytes", c_int64),
+        ("cell", c_int64),
+        ("twin", c_int64),
+        ("times", c_int64),
+        ("start", c_int64),
+    )
+
+
+class Queue(ctypes.Structure):
+    """The commands of one call on a GPU, with its context and the driver's functions."""
+
+    _fields_ = (
+        ("commands", ctypes.POINTER(Command)),
+        ("command_count", c_int64),
+        ("context", c_void_p),
+        ("get_context", c_void_p),
+        ("push_context", c_void_p),
+        ("pop_context", c_void_p),
+        ("launch_kernel", c_void_p),
+    )
+
+
+_ON_THE_HOST = (Object, Array, Dtype, Tensor, Guest, OpenMP, Gate, Job, Pool, Team, Arena, Result, Launcher)
+BY_NAME = {record.__name__.lower(): record for record in (*_ON_THE_HOST, Parameter, Command, Queue)}

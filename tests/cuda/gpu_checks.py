@@ -9,6 +9,7 @@ from einkern.language.tree import flatten, map_leaves
 from einkern.runtime.cuda import pool
 
 ON_HARDWARE = os.environ.get("EINKERN_TEST_GPU") == "1"
+WITH_PYTORCH = os.environ.get("EINKERN_TEST_GPU") == "pytorch"
 
 # As a share of the largest element. A half result rounds once, and may land on the other side of a tie.
 TOLERANCES = {"float64": 1e-12, "float32": 4e-6, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -47,7 +48,7 @@ def allocate_exactly(monkeypatch):
     """Every array is new memory of its exact size, so that no slack or stale data hides a fault."""
     take = pool.Pool.take
     monkeypatch.setattr(pool, "size_class", lambda size: max(size, 1))
-    monkeypatch.setattr(pool.Pool, "take", lambda self, *request: self.release() or take(self, *request))
+    monkeypatch.setattr(pool.Pool, "take", lambda self, size: self.release() or take(self, size))
 
 
 def on_gpu(arguments):

@@ -1,8 +1,7 @@
-"""Arguments, results, `out=`, streams, memory and errors, through cuda-bindings."""
+"""Arguments, results, `out=` and errors."""
 
 import copy
 import gc
-import sys
 import threading
 import types
 
@@ -14,7 +13,7 @@ from processes import run as run_process
 
 import einkern as ek
 from einkern.interop.dlpack import borrow
-from einkern.runtime.cuda import bindings
+from einkern.runtime.cuda.driver import current_ordinal, primary_driver
 from einkern.runtime.cuda.pool import pool_of
 
 
@@ -89,9 +88,9 @@ def test_views_are_read_in_place(gpu, view):
 
 def test_offsets_beyond_32_bits(standin):
     rows, columns, x = 5, 1 << 29, whole(8, dtype="int8")
-    driver = bindings.primary_driver(0)
+    driver = primary_driver(0)
     with driver.current():
-        block = pool_of(driver).take(rows * columns, 0)  # never touched, but for the corner
+        block = pool_of(driver).take(rows * columns)  # never touched, but for the corner
         driver.upload(block.address + 4 * columns, x.view("uint8"), 0)
     huge = Foreign(x).view(shape=(rows, columns), strides=None, data=(block.address, False))
     corner = ek.op(lambda huge, labels: gather(huge[:, :8], labels))
@@ -164,22 +163,7 @@ def test_a_warm_call_only_launches(standin):
     op(op(x))
     assert set(standin.take_log()) == {"launch 0"}
     ek.op(gather)(x, on_gpu(np.array([1])))
-    assert calls(standin, "synchronise") == ["synchronise 0"]
-
-
-def test_a_call_runs_on_the_stream_of_its_arrays_and_orders_the_others(standin):
-    add, x, y = ek.op(lambda x, y: x + y), Foreign(whole(3), stream=70), on_gpu(whole(3))
-    result = add(y, x)
-    assert calls(standin, "order", "launch") == ["order 0 70", "launch 70", "order 70 0"]
-    assert result.__cuda_array_interface__["stream"] == 70
-    result.__dlpack__(stream=90)
-    assert calls(standin, "order") == ["order 70 90"]
-
-
-def test_memory_is_reused_only_on_its_own_stream(standin):
-    op, x, y = ek.op(lambda x: x + 1), Foreign(whole(3), stream=71), Foreign(whole(3), stream=72)
-    first, again, other = (op(array).__cuda_array_interface__["data"] for array in (x, x, y))
-    assert first == again != other
+    assert calls(standin, "download", "synchronise")[1:] == ["download 0", "synchronise 0"]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", ml_dtypes.bfloat16, "float32"])
@@ -196,24 +180,10 @@ def test_a_capsule_keeps_its_memory(standin):
     assert on_gpu(whole(3)).__cuda_array_interface__["data"][0] != memory.address
 
 
-def test_a_library_with_a_current_stream(standin, monkeypatch):
-    kind = type(
-        "ndarray",
-        (),
-        {key: value for key, value in vars(Producer).items() if key in ("__init__", "__dlpack__", "__dlpack_device__")},
-    )
-    kind.__module__ = "cupy"
-    stream = types.SimpleNamespace(get_current_stream=lambda device: types.SimpleNamespace(ptr=44))
-    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(__name__="cupy", cuda=stream, from_dlpack=kind))
-    x = kind(on_gpu(whole(3)))
-    assert isinstance(ek.op(lambda x: x + 1)(x), kind)
-    assert (x.streams, calls(standin, "launch")) == ([44], ["launch 44"])
-
-
 def test_a_second_device(standin):
     op, x = ek.op(lambda x, y: x + y), ek.to_device(on_gpu(whole(3)), "cuda:1")
     result = op(x, copy.copy(x))
-    assert result.device == "cuda:1" and bindings.current_ordinal() == 0
+    assert result.device == "cuda:1" and current_ordinal() == 0
     np.testing.assert_array_equal(host(result), 2 * whole(3))
     with pytest.raises(ek.DeviceError, match=r"on cuda:1 and cuda:0; .*to_device"):
         op(x, on_gpu(whole(3)))
@@ -251,7 +221,7 @@ def test_nothing_falls_back_to_the_cpu(gpu):
 
 def test_out_of_memory_comes_after_the_pool_has_given_back_its_own(standin):
     x = on_gpu(whole(1))
-    pool_of(bindings.primary_driver(0)).release()
+    pool_of(primary_driver(0)).release()
     before = standin.set_free_bytes(10_000)
     try:
         for length in (2000, 1500, 2200):

@@ -22,9 +22,9 @@ def logs(monkeypatch, tmp_path):
     logs = []
 
     def assemble(source, target):
-        cubin, log = compile_with_log(source, target, ["--ptxas-options=-v", "--no-cache"])
+        code, log = compile_with_log(source, target, ["--ptxas-options=-v", "--no-cache"])
         logs.append(log)
-        return cubin
+        return code
 
     monkeypatch.setenv("EINKERN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cuda, "assemble", assemble)

@@ -10,28 +10,40 @@ from torch.testing import assert_close
 
 import einkern as ek
 from einkern.dynamo import segment
-from einkern.interop.cuda.calls import run_on_gpu
+from einkern.interop.cuda.device import Gpu
+from einkern.interop.cuda.libraries import OWN
 from einkern.interop.pytorch.memory import as_numpy
+from einkern.jit.arguments import layout_of
+from einkern.jit.launcher import Device
+from einkern.runtime.cuda.driver import primary_driver
+
+
+class ThroughTheStandIn(Device):
+    def bind(self, variant, results, given, unwraps):
+        count = len(variant.arguments)
+
+        def launch(items):
+            there = [ek.to_device(as_numpy(x), "cuda") if torch.is_tensor(x) else x for x in items]
+            layouts = tuple(map(layout_of, there))  # a view with gaps arrives without them
+            fitted = variant if layouts[:count] == variant.arguments else variant.at(layouts[:count])
+            gpu = Gpu(primary_driver(0), OWN, count)
+            outcomes = gpu.bind(fitted, layouts[count:], there, False)[0](there)
+            for tensor, result in zip(items[count:], there[count:], strict=True):
+                as_numpy(tensor)[...] = ek.to_device(result, "cpu")
+            return outcomes
+
+        return launch, ()
 
 
 @pytest.fixture
 def device(gpu, monkeypatch):
-    def through_the_stand_in(variant_for, leaves, out):
-        variant = variant_for(())
-        items = [ek.to_device(as_numpy(x), "cuda") if torch.is_tensor(x) else x for x in leaves]
-        results = [ek.to_device(as_numpy(x), "cuda") for x in out]
-        # A view with gaps arrives without them.
-        run_on_gpu(lambda layouts: variant if layouts == variant.arguments else variant.at(layouts), items, results)
-        for tensor, result in zip(out, results, strict=True):
-            as_numpy(tensor)[...] = ek.to_device(result, "cpu")
-
     torch.compiler.reset()
     torch.manual_seed(0)
     if ON_HARDWARE:
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         return "cuda"
     monkeypatch.setattr(segment, "device_of", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(segment, "on_gpu", through_the_stand_in)
+    monkeypatch.setattr(segment, "device_for", lambda _: ThroughTheStandIn())
     return "cpu"
 
 

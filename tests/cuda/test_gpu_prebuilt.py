@@ -17,9 +17,9 @@ args = ["f32[5,7]", "f32[5,7]", "f32[5,7]", "{rate}"]
 
 
 @pytest.mark.parametrize(("rate", "spelled"), [(0.5, "float"), (np.float32(0.5), "f32[]")])
-def test_a_cubin_serves_later_gpus_of_its_generation_only(standin, tmp_path, monkeypatch, rate, spelled):
+def test_what_was_built_serves_later_gpus_only(standin, tmp_path, monkeypatch, rate, spelled):
     (tmp_path / "kernels.toml").write_text(MANIFEST.format(rate=spelled))
-    for folder, targets in {"wrong": ["sm_75", "sm_89", "sm_90"], "right": ["sm_80"]}.items():
+    for folder, targets in {"wrong": ["sm_89", "sm_90"], "cubin": ["sm_75", "sm_80"], "ptx": ["sm_75"]}.items():
         aot.build(tmp_path / "kernels.toml", tmp_path / folder, targets)
     monkeypatch.setenv("EINKERN_JIT", "0")
     monkeypatch.setenv("EINKERN_CACHE_DIR", str(tmp_path / "cache"))
@@ -28,8 +28,11 @@ def test_a_cubin_serves_later_gpus_of_its_generation_only(standin, tmp_path, mon
     monkeypatch.setenv("EINKERN_PREBUILT", str(tmp_path / "wrong"))
     with pytest.raises(ek.NotBuiltError, match="none of which runs here, on sm_86"):
         run(step, *arrays, rate)
-    monkeypatch.setenv("EINKERN_PREBUILT", str(tmp_path / "right"))
-    assert_close(run(step, *arrays, rate), step.reference(*arrays, rate))
+    for kind in ("cubin", "ptx"):
+        monkeypatch.setenv("EINKERN_PREBUILT", str(tmp_path / kind))
+        step = ek.op(ek.nn.sgd_step.__wrapped__)
+        assert_close(run(step, *arrays, rate), step.reference(*arrays, rate))
+        assert [line for line in standin.take_log() if line.startswith("load")] == [f"load {kind}"]
 
 
 @ek.op(dynamic={"x": (0,)})

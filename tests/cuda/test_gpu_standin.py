@@ -26,7 +26,7 @@ HALF_MATMUL = lambda a: a @ a.T, normal(64, 64, dtype="float16")
         (ELEMENTWISE, r"< 250", "< 249", "copy of unwritten memory"),
         (ELEMENTWISE, r"&in0\[", "&in0[1 + ", "misaligned"),
         (ELEMENTWISE, r"lane_ < 4", "lane_ < 5", "array index out of bounds"),
-        (SOFTMAX, r"parts\[4\]", "parts[3]", "array index out of bounds"),
+        (SOFTMAX, r"\(\*\)\[4\]", "(*)[3]", "array index out of bounds"),
         (SOFTMAX, r"&out0\[row_ \* 1000", "&out0[0", "data race"),
         (ELEMENTWISE, r"= thread;", "= thread + 2147483600;", "signed overflow"),
         (ELEMENTWISE, r"float\* out0", "float* out0, int more", "parameters of the wrong size"),

@@ -13,7 +13,7 @@ import click
 import pytest
 from fuzz import checks, irregular_checks
 from fuzz.irregular import irregular_program
-from fuzz.machines import CPUS, verify_passes
+from fuzz.machines import CPUS, small_gpu, verify_passes
 from fuzz.pairs import pair_program
 from fuzz.workers import outcomes
 from fuzz.writer import random_program
@@ -22,7 +22,7 @@ from standin import StandIn
 
 import einkern as ek
 
-MACHINES = [*CPUS, "gpu", "interpreter", "repeated"]
+MACHINES = [*CPUS, "gpu", "small-gpu", "interpreter", "repeated"]
 FIRST_MIXED_SEED = 1_000_000  # those below it are pinned in tests
 
 
@@ -32,7 +32,9 @@ def prepare(machine, patch, folder):
     verify_passes(patch)
     if machine == "interpreter":
         return "check_interpreter"
-    if machine == "gpu":
+    if machine == "small-gpu":
+        small_gpu(patch)
+    if machine.endswith("gpu"):
         StandIn(folder).replace_nvrtc(patch)
         allocate_exactly(patch)
         return "check_on_gpu"

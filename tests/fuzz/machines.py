@@ -1,4 +1,4 @@
-"""The CPUs that random programs are compiled for. Each is a function that takes a `pytest.MonkeyPatch`."""
+"""The machines that random programs are compiled for. Each is a function that takes a `pytest.MonkeyPatch`."""
 
 from dataclasses import replace
 
@@ -81,6 +81,26 @@ def _tiny(patch):
     patch.setattr(chunks, "SMALL", 8)
     patch.setattr(chunks, "SHORTEST", 3)
     patch.setattr(loops, "LONG_SUM", 2)
+
+
+def small_gpu(patch):
+    """A program that the stand-in can afford is then sorted, cut into blocks and tiled as a large one is."""
+    from einkern.compiler.gpu import chains, cooperative, grouping, loops, range_sweeps, scatters, sorts, sweeps
+
+    for name, value in TINY_COSTS.items():
+        patch.setattr(costs, name, value)
+    for module, values in {
+        chains: {"SIDE": 16, "_TEAM": 16, "SHORTEST_SIDE": 4},
+        cooperative: {"BUSY_THREADS": 8},
+        grouping: {"_FEWEST_ROWS": 2, "_MOST_ROWS": 4},
+        loops: {"_BLOCK_POINTS": 2, "_LAUNCH_POINTS": 16},
+        range_sweeps: {"SIDE": 16, "_SHORTEST": 2},
+        scatters: {"_SERIAL_TERMS": 2, "_CONTENDED": 2, "_FEWEST_BINS": 3},
+        sorts: {"_COUNTED": 4, "_CHUNK": 4, "_DIGIT_BITS": 6, "_GROUP": 4, "_FILTERED": 4},
+        sweeps: {"SIDE": 16, "PROCESSORS": 4, "_FEWEST_TILES": 1},
+    }.items():
+        for name, value in values.items():
+            patch.setattr(module, name, value)
 
 
 _LOWER = [name for name in ("x86-64-v2", "x86-64-v3") if not targets.missing_features(targets.target_named(name))]

@@ -9,7 +9,7 @@ import numpy as np
 
 from einkern.ir import affine, traverse
 from einkern.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
-from einkern.ir.gpu import Exchange, Parameter
+from einkern.ir.gpu import Exchange, Parameter, Tf32
 from einkern.ir.loops import Buffer, Fetch
 from einkern.ir.nodes import Affine, Apply, Const, Expr
 from einkern.ir.operators import COMPARISONS
@@ -89,6 +89,8 @@ class Speller:
                 if mask is None:
                     return Text(element, node.dtype)
                 return Text(f"{args[1].atom} ? {element} : {_constant(0, node.dtype).code}", node.dtype, False)
+            case Tf32():
+                return _call("wmma::__float_to_tf32", args, FLOAT32)
             case Exchange(_, distance):
                 value = args[0] if node.dtype.size >= 4 else _convert(args[0], INT32)
                 return _convert(Text(f"__shfl_xor_sync(0xffffffff, {value.code}, {distance})", value.dtype), node.dtype)

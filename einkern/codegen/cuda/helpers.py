@@ -58,6 +58,31 @@ template <typename T> __device__ __forceinline__ T integer_shr(T a, T count) {
 template <typename T> __device__ __forceinline__ T integer_{name}(T a, T b) {{ return a {sign} b ? a : b; }}"""
         for name, sign in (("minimum", "<"), ("maximum", ">"))
     },
+    "atomic_add": """\
+__device__ __forceinline__ void atomic_add(int* to, int value) { atomicAdd(to, value); }
+__device__ __forceinline__ void atomic_add(long long* to, long long value) {
+  atomicAdd((unsigned long long*)to, (unsigned long long)value);
+}""",
+    **{
+        f"atomic_{name}": f"""\
+template <typename T> __device__ __forceinline__ void atomic_{name}(T* to, T value) {{ atomic{short}(to, value); }}"""
+        for name, short in (("minimum", "Min"), ("maximum", "Max"))
+    },
+    "zero": """\
+template <typename Sum, int N> __device__ __forceinline__ void zero(Sum (&sums)[N]) {
+  #pragma unroll
+  for (int n = 0; n < N; ++n) wmma::fill_fragment(sums[n], 0.0f);
+}""",
+    "empty_into": """\
+// Fragments of one type hold the same elements in the same places.
+template <typename Sum, int N> __device__ __forceinline__ void empty_into(Sum (&totals)[N], Sum (&sums)[N]) {
+  #pragma unroll
+  for (int n = 0; n < N; ++n) {
+    #pragma unroll
+    for (int k = 0; k < Sum::num_elements; ++k) totals[n].x[k] += sums[n].x[k];
+    wmma::fill_fragment(sums[n], 0.0f);
+  }
+}""",
     "saturate": """\
 // NaN gives the least integer.
 template <typename T, typename F> __device__ __forceinline__ T saturate(F x, T least, T greatest) {

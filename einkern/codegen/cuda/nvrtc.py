@@ -12,13 +12,20 @@ from einkern.ir.gpu import GpuTarget
 _REMEDY = "install einkern's `cuda` extra, which has cuda-bindings and NVIDIA's wheels"
 
 
-def assemble(source: str, target: GpuTarget) -> bytes:
+def assemble(source: str, target: GpuTarget) -> tuple[bytes, bytes]:
+    """The cubin and the PTX. For a GPU that is newer than NVRTC there is only PTX, which its driver compiles."""
     return compile_with_log(source, target)[0]
 
 
-def compile_with_log(source: str, target: GpuTarget, options: Sequence[str] = ()) -> tuple[bytes, str]:
+def compile_with_log(source: str, target: GpuTarget, options: Sequence[str] = ()) -> tuple[tuple[bytes, bytes], str]:
     nvrtc = _library()
-    options = [f"--gpu-architecture={target.name}", "--std=c++17", "--fmad=false", *_include_options(), *options]
+    known = nvrtc.nvrtcGetSupportedArchs()[1]
+    if not (earlier := [capability for capability in known if capability <= target.capability]):
+        names = ", ".join(f"sm_{capability}" for capability in known)
+        raise DeviceError(f"this NVRTC cannot compile for {target.name}; choose one of {names}")
+    has_cubin = max(earlier) // 10 == target.capability // 10
+    architecture = f"--gpu-architecture={'sm' if has_cubin else 'compute'}_{max(earlier)}"
+    options = [architecture, "--std=c++17", "--fmad=false", *_include_options(nvrtc.nvrtcVersion()[1]), *options]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"einkern.cu", 0, [], [])
 
     def fetch(what: str) -> bytes:
@@ -30,12 +37,9 @@ def compile_with_log(source: str, target: GpuTarget, options: Sequence[str] = ()
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0\n")
         if not status:
-            return fetch("CUBIN"), log
+            return (fetch("CUBIN") if has_cubin else b"", fetch("PTX")), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
-        known = ", ".join(f"sm_{capability}" for capability in nvrtc.nvrtcGetSupportedArchs()[1])
-        raise DeviceError(f"this NVRTC cannot compile for {target.name}; choose one of {known}")
     if "cannot open source file" in log:
         raise DeviceError(f"NVRTC cannot find CUDA's headers; {_REMEDY}, or set CUDA_HOME to a toolkit\n{log}")
     raise DeviceError(f"NVRTC refused the code that einkern generated; please report this with the op\n{log}")
@@ -51,9 +55,10 @@ def _library() -> Any:
     return nvrtc
 
 
-def _include_options() -> list[str]:
+def _include_options(major: int) -> list[str]:
     """Half types and tensor cores need CUDA's headers: from NVIDIA's wheels, or else from a toolkit."""
-    roots = [Path(entry, "nvidia", "cu13") for entry in sys.path]
+    wheels = ["cuda_runtime", "cuda_nvcc", "cu13"] if major == 12 else [f"cu{major}"]
+    roots = [Path(entry, "nvidia", wheel) for wheel in wheels for entry in sys.path]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ]
     roots.append(Path("/usr/local/cuda"))
     return [f"--include-path={root / 'include'}" for root in roots if (root / "include").is_dir()]

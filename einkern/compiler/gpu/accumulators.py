@@ -33,20 +33,17 @@ class Accumulators:
         is_blocked = combiner == "add" and dtype is FLOAT32
         # Nothing bounds how many partial sums a range has, so its total is wider.
         self.total = self.partial = self._fresh("total", FLOAT64 if is_blocked and isinstance(steps, Ragged) else dtype)
-        self.period = max(longest // terms, math.isqrt(known(steps)), 1)
-        if is_blocked and affine.greatest(steps) > 2 * self.period:
+        self.period = period_of(steps, terms, longest) if is_blocked else 0
+        if self.period:
             self.partial = self._fresh("partial", dtype)
 
     def take(self, term: Expr, across: Sequence[Axis] = ()) -> None:
         """Adds in `term` for each value of the unrolled axes `across`."""
-        update = self._combine(self.partial, term)
-        if self.combiner == "add" and term.dtype.is_float and isinstance(term, Apply) and term.op == "mul":
-            update = Apply("fma", (*term.args, self.partial), term.dtype)
-        self.code.assign(self.partial, update, (*across, *self.local))
+        self.code.assign(self.partial, self._updated(term), (*across, *self.local))
 
     def end_step(self, step: Expr) -> None:
         if self.partial is not self.total:
-            with self.code.when(build.apply("eq", affine.mod(step, self.period), affine.index(self.period - 1))):
+            with self.code.when(ends_period(step, self.period)):
                 self._add_partial()
                 self.code.assign(self.partial, self.identity, self.local)
 
@@ -63,6 +60,14 @@ class Accumulators:
         if distance < team * apart:
             self._combine_warps(Axis("part", team * apart // distance), distance, apart)
         return total
+
+    def _updated(self, term: Expr) -> Expr:
+        match term:
+            case Apply("mul", factors) if self.combiner == "add" and term.dtype.is_float:
+                return Apply("fma", (*factors, self.partial), term.dtype)
+            case Apply("where", (test, chosen, otherwise)) if otherwise is self.identity:
+                return Apply("where", (test, self._updated(chosen), self.partial), term.dtype)
+        return self._combine(self.partial, term)
 
     def _combine_warps(self, part: Axis, span: int, apart: int) -> None:
         """Each run of `span` threads already agrees on `apart` totals, which are one `part` of their teams'."""
@@ -88,6 +93,16 @@ class Accumulators:
 
     def _combine(self, left: Expr, right: Expr) -> Expr:
         return Apply(self.combiner, (left, right), left.dtype)
+
+
+def period_of(steps: Extent, terms: int, longest: int) -> int:
+    """After how many steps a float32 sum starts again; 0 if it is too short for that."""
+    period = max(longest // terms, math.isqrt(known(steps)), 1)
+    return period if affine.greatest(steps) > 2 * period else 0
+
+
+def ends_period(step: Expr, period: int) -> Expr:
+    return build.apply("eq", affine.mod(step, period), affine.index(period - 1))
 
 
 def target_of(nest: Nest) -> Load:

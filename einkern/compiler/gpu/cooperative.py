@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from einkern.compiler.gpu.accumulators import Accumulators, finished, target_of
 from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter, at
 from einkern.compiler.gpu.memory import Memory, power_of_two
-from einkern.compiler.gpu.ranges import has_inner_loops, run_inner_loops
+from einkern.compiler.gpu.ranges import length_of_range, run_inner_loops
 from einkern.compiler.measures import ceil_div, is_static, known, length, total_instructions, volume
-from einkern.compiler.nests import Nest
+from einkern.compiler.nests import Nest, loops_within
 from einkern.ir import affine, build, traverse
 from einkern.ir.build import unravel
 from einkern.ir.gpu import VECTOR_BYTES, WARP
@@ -29,8 +29,13 @@ def reads_along_reduction(nest: Nest, memory: Memory) -> bool:
     if nest.reduction is None:
         return False
     loads = traverse.loads(nest.reduction.body)
-    across = min((_lane_cost(loads, axis, memory) for axis in nest.axes), default=math.inf)
+    across = min((_lane_cost(loads, axis, memory) for axis in nest.axes if axis not in _rows(nest)), default=math.inf)
     return memory.transactions(loads, nest.over[-1]) < across
+
+
+def _rows(nest: Nest) -> frozenset[Axis]:
+    """The axes along which a range moves, by any distance."""
+    return frozenset[Axis]().union(*(stop.axes for stop in nest.stops.values()))
 
 
 def _lane_cost(loads: list[Load], axis: Axis, memory: Memory) -> float:
@@ -44,16 +49,23 @@ class Cooperative:
     order: tuple[Axis, ...]  # of the outputs; the last varies fastest from thread to thread
     sizes: Sizes  # of the tile, and of one step of the reduction
     along: bool  # the members of a team are neighbouring lanes
+    busy: int  # the threads that there are to keep at work
 
     @staticmethod
-    def of(nest: Nest, memory: Memory) -> "Cooperative":
-        loads = traverse.loads(nest.reduction.body if nest.reduction else nest.value)
+    def of(nest: Nest, memory: Memory, threads: int = 0) -> "Cooperative":
+        """For the whole GPU, or for one block of `threads`."""
+        loads, busy = traverse.loads(nest.reduction.body if nest.reduction else nest.value), threads or BUSY_THREADS
         along = volume(nest.over) >= _SHORTEST_ROW and reads_along_reduction(nest, memory)
         order = nest.axes
         if nest.reduction and order and not along:
-            fastest = min(reversed(order), key=lambda axis: _lane_cost(loads, axis, memory))
+            fastest = min(reversed(order), key=lambda axis: (axis in _rows(nest), _lane_cost(loads, axis, memory)))
             order = (*(axis for axis in order if axis is not fastest), fastest)
-        return Cooperative(nest, order, _choose_sizes(nest, loads, order, along, memory), along)
+        return Cooperative(nest, order, _choose_sizes(nest, loads, order, along, memory, busy), along, busy)
+
+    def options(self) -> list["Cooperative"]:
+        """This one, then those with smaller and larger teams."""
+        others = [replace(self, busy=int(self.busy * times)) for times in (1 / 16, 1 / 4, 4, 16)]
+        return [self, *{other.team: other for other in others if other.team != self.team}.values()]
 
     @property
     def tiles(self) -> Extent:
@@ -67,37 +79,43 @@ class Cooperative:
     def team(self) -> int:
         """No larger than it takes to fill the GPU, since combining costs time."""
         tiles, steps = known(self.tiles), known(self.steps)
-        needed = power_of_two(ceil_div(BUSY_THREADS, tiles))
+        needed = power_of_two(ceil_div(self.busy, tiles))
         if self.along:
             return min(power_of_two(steps // 2), max(2 * needed, WARP), THREADS)
         return min(power_of_two(steps // 8), needed, THREADS // min(power_of_two(tiles), 8))
 
     def write(self, memory: Memory) -> tuple[Emitter, str]:
-        nest, team = self.nest, self.team
-        threads = min(THREADS, max(power_of_two(known(self.tiles)) * team, WARP))
-        each = threads // team
-        code = Emitter(memory, affine.pieces(self.tiles, each), threads)
+        threads = min(THREADS, max(power_of_two(known(self.tiles)) * self.team, WARP))
+        code = Emitter(memory, self.blocks(threads), threads)
+        self.emit(code, code.block)
+        return code, self._notes()
+
+    def blocks(self, threads: int) -> Extent:
+        return affine.pieces(self.tiles, max(threads // self.team, 1))
+
+    def emit(self, code: Emitter, block: Expr) -> None:
+        nest, team = self.nest, min(self.team, length(code.thread))
+        each = length(code.thread) // team
         if self.along:
             which, member = affine.floordiv(code.thread, team), affine.mod(code.thread, team)
         else:
             which, member = affine.mod(code.thread, each), affine.floordiv(code.thread, each)
-        tile, position = Axis("tile", self.tiles), affine.combine([(code.block, each), (which, 1)])
+        tile, position = Axis("tile", self.tiles), affine.combine([(block, each), (which, 1)])
         values, local = self._split(self.order, tile)
 
         total = None
-        if nest.reduction:
-            steps = affine.pieces(self.steps, team)
-            step = Axis("step", steps)
+        if reduction := nest.reduction:
+            step = Axis("step", nest.over[0].extent if nest.stops else affine.pieces(self.steps, team))
             terms, across = self._split(nest.over, affine.combine([(step, team), (member, 1)]))
-            sums = Accumulators(code, nest.reduction.combiner, nest.reduction.body.dtype, local, steps, volume(across))
-            stop = affine.floordiv(affine.combine([(self.steps, 1), (member, -1)], team - 1), team)
-            with code.bind(tile, position), code.loop(step, stop):
-                sums.take(run_inner_loops(code, traverse.substitute(nest.reduction.body, values | terms)), across)
-                sums.end_step(step)
-            total = sums.finish(team, 1 if self.along else each)
+            sums = Accumulators(code, reduction.combiner, reduction.body.dtype, local, step.extent, volume(across))
+            with code.bind(tile, position):
+                count = length_of_range(code, nest, values) or self.steps
+                with code.loop(step, affine.floordiv(affine.combine([(count, 1), (member, -1)], team - 1), team)):
+                    sums.take(run_inner_loops(code, traverse.substitute(reduction.body, values | terms)), across)
+                    sums.end_step(step)
+            total = build.cast(sums.finish(team, 1 if self.along else each), reduction.body.dtype)
         with code.bind(tile, position), code.when(build.apply("eq", member, affine.index(0))):
             code.assign(at(target_of(nest), values), run_inner_loops(code, finished(nest, total, values)), local)
-        return code, self._notes()
 
     def _count(self, axis: Axis) -> Extent:
         return affine.quotient(axis.extent, self.sizes[axis])
@@ -120,21 +138,23 @@ class Cooperative:
         return notes
 
 
-def _choose_sizes(nest: Nest, loads: list[Load], order: tuple[Axis, ...], along: bool, memory: Memory) -> Sizes:
+def _choose_sizes(
+    nest: Nest, loads: list[Load], order: tuple[Axis, ...], along: bool, memory: Memory, busy: int
+) -> Sizes:
     """Starts from one wide access, and grows the tile while that saves accesses and leaves threads enough."""
     sizes = dict.fromkeys((*order, *nest.over), 1)
-    if has_inner_loops(nest):
-        return sizes
+    single = _rows(nest).union(*(loop.axes for loop in loops_within(nest.expressions)))
     accesses = loads if nest.reduction else [*loads, target_of(nest)]
     body = nest.reduction.body if nest.reduction else nest.value
     work = total_instructions(body) + len(loads) + 1
     for axis in (nest.over if along else order)[-1:]:
         widest = VECTOR_BYTES // max((access.dtype.size for access in accesses if axis in access.axes), default=4)
-        sizes[axis] = math.gcd(affine.common_factor(axis.extent), min(widest, 8))
+        sizes[axis] = 1 if axis in single else math.gcd(affine.common_factor(axis.extent), min(widest, 8))
     if not along:
         for axis in reversed(nest.over):
             if (
                 not is_static(axis)
+                or axis in single
                 or length(axis) >= _SHORTEST_ROW
                 or math.prod(sizes.values()) * length(axis) * work > _UNROLLED_INSTRUCTIONS // 2
             ):
@@ -145,7 +165,7 @@ def _choose_sizes(nest: Nest, loads: list[Load], order: tuple[Axis, ...], along:
         held, points = math.prod(sizes[axis] for axis in order), math.prod(sizes.values())
         room = _TILE_BYTES // 2 if along else _TILE_BYTES  # wide loads along the reduction take registers too
         code_size = max(points * work, held * total_instructions(nest.value))
-        is_parallel = volume(sizes) // points >= BUSY_THREADS * (4 if nest.reduction else 1)
+        is_parallel = volume(sizes) // points >= busy * (4 if nest.reduction else 1)
         is_small = held * max(body.dtype.size, 4) <= room and code_size <= _UNROLLED_INSTRUCTIONS
         return is_small and (is_parallel or held <= 4)
 
@@ -153,7 +173,7 @@ def _choose_sizes(nest: Nest, loads: list[Load], order: tuple[Axis, ...], along:
         return sum(_accesses(access, sizes, memory) for access in accesses) / math.prod(sizes.values())
 
     while True:
-        growths = itertools.product((axis for axis in order if sizes[axis] == 1), range(2, 10))
+        growths = itertools.product((axis for axis in order if sizes[axis] == 1 and axis not in single), range(2, 10))
         larger = [sizes | {axis: size} for axis, size in growths if affine.common_factor(axis.extent) % size == 0]
         best = min(filter(fits, larger), key=cost, default=sizes)
         if cost(best) >= _WORTHWHILE * cost(sizes):
@@ -163,7 +183,7 @@ def _choose_sizes(nest: Nest, loads: list[Load], order: tuple[Axis, ...], along:
 
 def _accesses(access: Load, sizes: Mapping[Axis, int], memory: Memory) -> float:
     """How many it takes to read a tile. Neighbours in memory come at a discount."""
-    distinct = 1
+    distinct, sizes = 1, {axis: sizes.get(axis, 1) for axis in access.axes}
     for subscript in access.subscripts:
         reach = 1 + sum(abs(affine.coefficient(subscript, axis) or 1) * (sizes[axis] - 1) for axis in subscript.axes)
         distinct *= min(reach, math.prod(sizes[axis] for axis in subscript.axes))

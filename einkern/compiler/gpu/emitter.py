@@ -1,23 +1,25 @@
 """Builds the statements of one kernel. Expressions keep their loads until they are put in a statement."""
 
+import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from typing import Literal
 
 from einkern.compiler.gpu.memory import Held, Memory
-from einkern.compiler.measures import is_static, length
+from einkern.compiler.measures import is_static, length, round_up
 from einkern.errors import DeviceError
 from einkern.ir import affine, build, gpu, traverse
 from einkern.ir.dtypes import DType
-from einkern.ir.loops import Block, Buffer, Fetch, Kernel, Loop, Statement, Store, When, Write
-from einkern.ir.nodes import Apply, Array, Axis, Expr, Extent, Load, Symbol
+from einkern.ir.loops import Block, Buffer, Fetch, Loop, Statement, Store, When, Write
+from einkern.ir.nodes import Apply, Array, Axis, Combiner, Expr, Extent, Load, Symbol
 from einkern.ir.operators import External
 
 THREADS = 256  # in a block, unless there is a reason for another number
 PROCESSORS = 128  # typical of a large GPU; results must not depend on the device at hand, so schedules never ask it
 BUSY_THREADS = 1 << 15  # that keep that many processors at work
+_SHARED_ALIGNMENT = 32  # as tensor cores need
 
 
 class Emitter:
@@ -26,36 +28,55 @@ class Emitter:
             gpu.require_launchable(blocks)
         self.memory, self._needs_registers = memory, needs_registers
         self.block, self.thread = Axis("block", blocks), Axis("thread", threads)
-        self.fragments: list[gpu.Fragments] = []
+        self.shared_bytes = self._shared = 0  # the most, and what is now in use
+        self.wide_accesses = 0
+        self._fragments: list[gpu.Fragments] = []
         self._statements: list[Statement] = []
         self._arrays: list[tuple[Buffer, int]] = []
-        self._names: Counter[str] = Counter()
+        self._names: set[str] = set()
         self._parameters: dict[Buffer | gpu.Parameter | Symbol, None] = {}
         self._written: set[Buffer] = set()
         self._recurring: set[Symbol] = set()
 
-    def finish(self, name: str, notes: str) -> Kernel:
+    def finish(self) -> gpu.Threads:
         parameters = sorted(
             self._parameters, key=lambda given: (not isinstance(given, Buffer), given in self._written, given.name)
         )
-        threads = gpu.Threads(
+        return gpu.Threads(
+            self.block,
             self.thread,
             tuple(parameters),
             frozenset(self._written),
             tuple(self._arrays),
-            tuple(self.fragments),
+            tuple(self._fragments),
             tuple(self._statements),
             self._needs_registers,
         )
-        return Kernel(name, self.block, (threads,), True, notes)
 
     def array(
         self, name: str, dtype: DType, shape: Sequence[int], space: Literal["scratch", "shared"] = "scratch"
     ) -> Held:
-        self._names[name] += 1
-        buffer = Buffer(name if self._names[name] == 1 else f"{name}_{self._names[name]}", dtype, space, 0)
+        buffer = Buffer(self._fresh(name), dtype, space, self._shared if space == "shared" else 0)
         self._arrays.append((buffer, math.prod(shape)))
+        if space == "shared":
+            self._shared += round_up(math.prod(shape) * dtype.size, _SHARED_ALIGNMENT)
+            self.shared_bytes = max(self.shared_bytes, self._shared)
         return Held(buffer, tuple[Extent, ...](shape))
+
+    def fragments(self, wanted: gpu.Fragments) -> gpu.Fragments:
+        self._fragments.append(replace(wanted, name=self._fresh(wanted.name)))
+        return self._fragments[-1]
+
+    @contextmanager
+    def phase(self) -> Iterator[None]:
+        """What follows may reuse the shared memory that is taken within. The last use of that must end in a barrier."""
+        before = self._shared
+        yield
+        self._shared = before
+
+    def only_if(self, condition: Expr) -> None:
+        """For all that has been written so far."""
+        self._statements = [When(self.lower(condition), tuple(self._statements))]
 
     def registers(self, name: str, dtype: DType, axes: Sequence[Axis]) -> Load:
         """The element at `axes` of a new array that has one for each of their values."""
@@ -66,12 +87,13 @@ class Emitter:
 
     def when(self, condition: Expr) -> AbstractContextManager[None]:
         test = self.lower(condition)
-        return self._nested(lambda body: body if test is build.TRUE else (When(test, body),))
+        return self._nested(lambda body: _only_if(test, body))
 
-    def loop(self, axis: Axis, stop: Expr | None = None) -> AbstractContextManager[None]:
-        end = self.lower(affine.index(axis.extent) if stop is None else stop)
-        is_once = end is affine.index(1) and length(axis) == 1
-        return self._nested(lambda body: body if is_once else (Loop(axis, affine.index(0), end, body),))
+    def loop(self, axis: Axis, stop: Expr | None = None, start: Expr | None = None) -> AbstractContextManager[None]:
+        first, end = self.lower(start or affine.index(0)), self.lower(stop or affine.index(axis.extent))
+        if length(axis) == 1:
+            return self._nested(lambda body: _only_if(build.apply("lt", first, end), body))
+        return self._nested(lambda body: (Loop(axis, first, end, body),))
 
     def recur(self, symbol: Symbol, times: Extent) -> AbstractContextManager[None]:
         self._recurring.add(symbol)
@@ -111,6 +133,9 @@ class Emitter:
         if axis and staged is not target:
             self._copy(target, staged, _ending_in(axis, local, target), axis, width)
 
+    def combine_atomically(self, target: Load, combiner: Combiner, value: Expr) -> None:
+        self.add(gpu.Atomic(combiner, Write(*self._locate(self._access(target), writes=True), self.lower(value))))
+
     def lower(self, root: Expr) -> Expr:
         def rule(node: Expr, _: Expr) -> Expr | None:
             if isinstance(node, Load):
@@ -130,6 +155,11 @@ class Emitter:
             return None
 
         return traverse.transform(without_unit_axes(root), rule)
+
+    def _fresh(self, name: str) -> str:
+        options = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        self._names.add(fresh := next(option for option in options if option not in self._names))
+        return fresh
 
     def _unrolled(self, axis: Axis) -> AbstractContextManager[None]:
         return self._nested(lambda body: (gpu.Unrolled(axis, body),))
@@ -162,6 +192,7 @@ class Emitter:
         first = {axis: affine.multiply(piece, width)}
         target, source = (self._access(access, first) for access in (target, source))
         mask = self._mask(source)
+        self.wide_accesses += not (isinstance(target.tensor, Held) and isinstance(source.tensor, Held))
         with self.unrolled(*(piece if other is axis else other for other in local)):
             self.add(
                 gpu.Copy(*self._locate(target, writes=True), *self._locate(source), width, mask and self.lower(mask))
@@ -196,6 +227,10 @@ class Emitter:
 def at(access: Load, values: Mapping[Axis, Expr]) -> Load:
     """`access` with axes replaced. Unlike `substitute`, this never folds it away."""
     return Load(access.tensor, tuple([traverse.substitute(s, values) for s in access.subscripts]), access.guarded)
+
+
+def _only_if(test: Expr, body: Block) -> Block:
+    return body if test is build.TRUE else (When(test, body),)
 
 
 def _ending_in(axis: Axis, local: Sequence[Axis], access: Load) -> list[Axis]:

@@ -1,15 +1,15 @@
 """Where the elements of each tensor lie, and which of them one access can move together."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from einkern.compiler.layouts import Storage, scale
 from einkern.compiler.measures import known
-from einkern.ir import affine, build
+from einkern.ir import affine, build, traverse
 from einkern.ir.gpu import VECTOR_BYTES
 from einkern.ir.loops import Buffer
-from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent, Load, Symbol, Tensor
+from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent, Load, Tensor
 
 _SECTOR = 8  # elements: lanes further apart than this share no memory transaction
 
@@ -37,13 +37,20 @@ class Memory:
     unaligned: tuple[int, ...] = ()  # as in `GpuTarget`
     by_value: tuple[int, ...] = ()
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)
+    assumed: Mapping[Expr, Expr] = field(default_factory=dict)  # for a symbol, an equal that shows its factors
 
     def buffer(self, tensor: Tensor) -> Buffer:
         return tensor.buffer if isinstance(tensor, Held) else self.buffers[tensor]
 
     def strides(self, tensor: Tensor) -> tuple[Extent, ...]:
         array = self.storage.array(tensor)
-        return array.strides if array else build.dense_strides(tensor.shape, self.storage.layout(tensor).order)
+        strides = array.strides if array else build.dense_strides(tensor.shape, self.storage.layout(tensor).order)
+        return tuple(map(self.assuming, strides))
+
+    def assuming(self, size: Extent) -> Extent:
+        return (
+            size if isinstance(size, int) or not self.assumed else affine.extent(traverse.replace(size, self.assumed))
+        )
 
     def offset(self, access: Load) -> Expr:
         return affine.add(*map(scale, access.subscripts, self.strides(access.tensor)))
@@ -59,7 +66,7 @@ class Memory:
         total = 0
         for subscript, stride in zip(access.subscripts, self.strides(access.tensor), strict=True):
             step = affine.coefficient(subscript, axis)
-            is_arbitrary = isinstance(stride, Symbol) and stride.bounds[0] < 0  # a view's, and not a dynamic extent
+            is_arbitrary = not isinstance(stride, int) and stride.bounds[0] < 0  # a view's, and not a dynamic extent
             total += abs((1 if step is None else step) * (MAX_EXTENT if is_arbitrary else known(stride)))
         return total
 
@@ -79,7 +86,7 @@ class Memory:
         for subscript, size in zip(access.subscripts, access.tensor.shape, strict=True) if access.guarded else ():
             if axis in subscript.axes and build.inside([subscript], [size]) is not build.TRUE:
                 positions.append(subscript)
-                sizes.append(size)
+                sizes.append(self.assuming(size))
         for position in positions:
             if affine.coefficient(position, axis) != 1:
                 return 1

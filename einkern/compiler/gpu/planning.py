@@ -10,7 +10,7 @@ from einkern.compiler.nests import Nest
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import traverse
 from einkern.ir.gpu import GpuTarget
-from einkern.ir.nodes import Program, Scan, Stage
+from einkern.ir.nodes import Array, Axis, Disjoint, Program, Scan, Scatter, Stage, Tiled
 
 
 class Planner(Sequencer):
@@ -20,6 +20,14 @@ class Planner(Sequencer):
 
     def add(self, nest: Nest, scope: Scan | None) -> None:
         super().add(in_memory_order(nest, self.memory), scope)
+
+    def colliding(self, scatter: Scatter) -> frozenset[Axis]:
+        return frozenset() if isinstance(scatter, Disjoint) else super().colliding(scatter)
+
+    def is_worth_finishing(self, stage: Stage, inner: Stage) -> bool:
+        """An epilogue that reads another sum could keep the two from sharing their tiles."""
+        others = {load.tensor for load in traverse.loads(stage.body)} - {inner}
+        return not isinstance(inner.body, Tiled) or all(isinstance(tensor, Array) for tensor in others)
 
 
 def in_memory_order(nest: Nest, memory: Memory) -> Nest:
@@ -33,7 +41,7 @@ def in_memory_order(nest: Nest, memory: Memory) -> Nest:
     if reduction and (loads := traverse.loads(reduction.body)):
         model = max(loads, key=lambda load: (len(load.axes.intersection(nest.over)), elements(load.tensor)))
         reduction = replace(reduction, over=memory.outermost_first(reduction.over, model))
-    if nest.colliding:  # its writes keep their order
+    if nest.colliding is not None:  # its writes keep their order
         apart = memory.outermost_first(
             [axis for axis in nest.axes if axis not in nest.serial | nest.stops.keys()], target_of(nest)
         )

@@ -15,7 +15,7 @@ from functools import cached_property
 
 from einkern.compiler.gpu.accumulators import Accumulators, finished, target_of
 from einkern.compiler.gpu.cooperative import reads_along_reduction
-from einkern.compiler.gpu.emitter import THREADS, Emitter, at
+from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter, at
 from einkern.compiler.gpu.memory import Memory, power_of_two
 from einkern.compiler.gpu.ranges import has_inner_loops
 from einkern.compiler.measures import ceil_div, elements, extent_of, is_static, known, length, round_up, volume
@@ -34,7 +34,7 @@ _MOST_PRELOADS = 6
 
 def can_fuse_rows(nest: Nest, memory: Memory) -> bool:
     """Whether `nest` streams through memory in order, with nothing to gain from a tile."""
-    if nest.colliding is not None or nest.role == "unless in place" or has_inner_loops(nest):
+    if nest.colliding is not None or nest.role in ("unless in place", "latch") or nest.stops or has_inner_loops(nest):
         return False
     points = volume(nest.axes + nest.over)
     streams = [load for load in nest.loads if volume(load.axes) == points <= elements(load.tensor)]
@@ -160,6 +160,7 @@ class _Writer:
         self.row, self.run = Axis("row", kernel.rows), Axis("run", affine.quotient(kernel.width, length(self.lane)))
         self.column = affine.combine([(self.run, length(self.lane)), (self.lane, 1)])
         self.registers: dict[Tensor, Expr] = {}
+        self.carried: dict[Tensor, Load] = {}
         self.preloaded: dict[Expr, Expr] = {}
 
         rows, runs = length(self.row), length(self.run)
@@ -174,8 +175,8 @@ class _Writer:
             )
             self.which_run = affine.combine([(self.step, self.team), (self.member, 1)])
         else:
-            self.team, threads = 1, min(THREADS, max(power_of_two(runs), WARP))
-            self.step = Axis("step", min(max(4 // length(self.lane), 1), ceil_div(runs, threads)))
+            self.team, threads = 1, min(2 * WARP if kernel.scan else THREADS, max(power_of_two(runs), WARP))
+            self.step = Axis("step", 1 if kernel.scan else min(max(4 // length(self.lane), 1), ceil_div(runs, threads)))
             each = threads * length(self.step)
             self.code = code = Emitter(memory, affine.pieces(self.run.extent, each), threads)
             self.member = self.which_row = affine.index(0)
@@ -184,6 +185,12 @@ class _Writer:
 
     def write(self) -> Emitter:
         kernel, code = self.kernel, self.code
+        states = [nest for nest in kernel.members if self.holds_rows and kernel.scan and self._is_carried(nest)]
+        for nest in states:
+            self.carried[nest.tensor] = held = code.registers("state", nest.tensor.dtype, [self.step, self.lane])
+            with self._each_run():
+                code.assign(held, at(target_of(nest), self._values(nest)), [self.lane])
+        self.registers |= self.carried
         with code.recur(kernel.scan.step, kernel.scan.length) if kernel.scan else nullcontext():
             if self.holds_rows:
                 self._preload()
@@ -194,6 +201,9 @@ class _Writer:
                 (self._wide if kernel.is_wide(nest) else self._narrow)(nest, is_read and nest.tensor in self.kept)
             if kernel.scan and self.team > WARP:
                 code.add(Barrier())
+        for nest in states:
+            with self._each_run():
+                code.assign(at(target_of(nest), self._values(nest)), self.carried[nest.tensor], [self.lane])
         return code
 
     def notes(self) -> str:
@@ -204,8 +214,14 @@ class _Writer:
             f"; all {self.kernel.scan.length} steps of the scan run in one launch" if self.kernel.scan else ""
         )
 
+    def _is_carried(self, nest: Nest) -> bool:
+        """Whether it makes a state that can stay in registers from step to step."""
+        return nest.role == "next state" and self.kernel.is_wide(nest)
+
     def _run_length(self) -> int:
         members, points = self.kernel.members, known(self.kernel.points)
+        if self.kernel.scan and not self.kernel.has_rows and points < 4 * BUSY_THREADS:
+            return 1  # its steps are serial, so it needs all the threads that it can get
         touched = [load.tensor for nest in members for load in nest.loads if load.tensor not in self.kept]
         touched += [nest.tensor for nest in members if nest.tensor in self.stored]
         itemsize = max((tensor.dtype.size for tensor in touched if 2 * elements(tensor) > points), default=4)
@@ -268,6 +284,8 @@ class _Writer:
 
     def _put(self, nest: Nest, value: Expr, values: dict[Axis, Expr], held_by: list[Axis] | None, stores: Expr) -> None:
         code, local = self.code, [self.lane] if self.kernel.is_wide(nest) else []
+        if nest.tensor in self.carried:
+            return code.assign(self.carried[nest.tensor], value, local)
         if held_by is not None:
             held = code.registers(f"own_{self.memory.buffer(nest.tensor).name}", value.dtype, held_by)
             code.assign(held, value, local)

@@ -7,20 +7,33 @@ from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.planning import in_memory_order
 from einkern.compiler.gpu.row_fusion import LONGEST_HELD_ROW
 from einkern.compiler.layouts import Storage
-from einkern.compiler.measures import ceil_div, volume
+from einkern.compiler.measures import ceil_div, length, volume
 from einkern.compiler.nests import Nest, Reduction
 from einkern.compiler.passes import local_pass
-from einkern.compiler.passes.split_reductions import in_chunks
-from einkern.ir.nodes import Load, Node, Stage
+from einkern.compiler.passes.split_reductions import in_chunks, in_parts
+from einkern.ir.nodes import Load, Node, Stage, Tiled
 
 _BLOCKS = 3 * PROCESSORS
 _TILE_SIDE = 64  # of a typical block of a contraction
+_LONG_RANGE = 2048  # terms in each part of one
 _COLUMNS = 32  # outputs in a typical block of a reduction that runs across rows
 
 
 @local_pass
 def split_for_blocks(node: Node) -> Node | None:
-    return _split_stage(node) if isinstance(node, Stage) and node.over else None
+    if not (isinstance(node, Stage) and node.over) or isinstance(node.body, Tiled):
+        return None
+    return _split_range(node) if node.over[0].is_ragged else _split_stage(node)
+
+
+def _split_range(stage: Stage) -> Stage | None:
+    """Into a fixed number of parts, whatever its length turns out to be."""
+    parts = min(length(stage.over[0]) // _LONG_RANGE, _BLOCKS // ceil_div(volume(stage.axes), _COLUMNS))
+    if parts < 2:
+        return None
+    which, step, _, body = in_parts(stage.over[0], parts, stage.body)
+    partial = stage.with_loops((which, *stage.axes), (step,), body)
+    return Stage(stage.axes, (which,), stage.combiner, Load(partial, partial.axes, False))
 
 
 def _split_stage(stage: Stage) -> Stage | None:

@@ -1,15 +1,17 @@
 """A contraction on ordinary cores: a tile of outputs for each block, and a smaller one in each thread's registers."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from einkern.compiler.gpu.accumulators import Accumulators, store
+from einkern.compiler.gpu.accumulators import Accumulators
 from einkern.compiler.gpu.contractions import Contraction
-from einkern.compiler.gpu.emitter import PROCESSORS, THREADS, Emitter, at
-from einkern.compiler.gpu.memory import Memory
-from einkern.compiler.gpu.staging import BlockTile, Panel, Span, padded
+from einkern.compiler.gpu.emitter import PROCESSORS, THREADS, at
+from einkern.compiler.gpu.memory import Held
+from einkern.compiler.gpu.staging import Action, BlockTile, Panel, Product, Shape, Span
 from einkern.compiler.measures import ceil_div, extent_of, length, total_instructions, volume
 from einkern.ir import affine, build, traverse
 from einkern.ir.gpu import MOST_SHARED_BYTES, WARP
@@ -49,97 +51,114 @@ class _Share:
 @dataclass(frozen=True)
 class Tiles:
     work: Contraction
+    down: _Cut
+    across: _Cut
+    room: int = MOST_SHARED_BYTES
 
-    def write(self, memory: Memory) -> tuple[Emitter, str]:
-        work, reduction = self.work, self.work.nest.reduction
-        assert reduction
-        down, across = min(self._options(), key=lambda cuts: self._cost(*cuts))
-        depth = self._depth(down, across)
-        tile = BlockTile(work, memory, down.block, across.block, depth, down.threads * across.threads)
-        code = tile.code
-        rows = _Share("row", down, affine.floordiv(code.thread, across.threads), tile.rows)
-        columns = _Share("column", across, affine.mod(code.thread, across.threads), tile.columns)
-        local, terms = (*rows.local, *columns.local), affine.index(extent_of(reduction.over))
-
-        def each_output(action: Callable[[dict[Axis, Expr], dict[Axis, Expr], list[Axis]], None]) -> None:
-            """`action(values of the output axes, values of `local`, the axes that are still to unroll)`."""
-            lane = Axis("lane", tile.columns.run_length(length(columns.lane)))
-            piece = Axis("piece", length(columns.lane) // length(lane))
-            first = affine.multiply(piece, length(lane))
-            with (
-                code.unrolled(*rows.local),
-                tile.within("at_row", tile.rows, rows.point) as row,
-                code.unrolled(columns.group, piece),
-                tile.within("at_column", tile.columns, affine.add(columns.first, first), lane) as column,
-            ):
-                action(tile.batch | row | column, {columns.lane: affine.add(first, lane)}, [lane])
-
-        def hold(part: Expr) -> Expr:
-            held = code.registers("fixed", part.dtype, local)
-            code.assign(held, build.const(0, part.dtype), local)
-            with code.when(build.apply("lt", affine.index(0), terms)):  # or its loads may be out of bounds
-                each_output(
-                    lambda values, own, lanes: code.assign(at(held, own), traverse.substitute(part, values), lanes)
-                )
-            return held
-
-        registers = {part: hold(part) for part in work.fixed}
-        sides = (("left", work.rows, rows), ("right", work.columns, columns))
-        panels = {Panel(tile, name, part, share.span): share for name, side, share in sides for part in side.operands}
-        sums = Accumulators(code, reduction.combiner, work.body.dtype, local, tile.slices, depth, _LONGEST_SUM)
-
-        def compute(which: Expr, side: Expr) -> None:
-            term = Axis("term", depth)
-            exists = build.apply("lt", affine.combine([(which, depth), (term, 1)]), terms)
-            needs_test = tile.terms.has_tail and not work.is_sum_of_products
-            with code.unrolled(term), code.when(exists if needs_test else build.TRUE):
-                for panel, share in panels.items():
-                    registers[panel.operand] = held = code.registers(
-                        f"{share.name}_values", panel.operand.dtype, share.local
-                    )
-                    code.assign(held, panel.shared[panel.subscripts(side, share.point, term)], share.local)
-                sums.take(traverse.replace(work.body, registers))
-            sums.end_step(which)
-
-        tile.pipeline(list(panels), compute)
-        total = sums.finish()
-        each_output(lambda values, own, lanes: store(code, work.nest, at(total, own), values, lanes))
-        return code, f"{describe(tile)}; a thread holds {down.thread} x {across.thread}"
-
-    def _options(self) -> Iterator[tuple[_Cut, _Cut]]:
-        work = self.work
+    @staticmethod
+    def options(work: Contraction) -> list["Tiles"]:
+        """For a kernel of its own, the best first."""
         staged = (*work.rows.operands, *work.columns.operands)
         arithmetic = total_instructions(work.body) - sum(map(total_instructions, (*staged, *work.fixed)))
         words = sum(ceil_div(part.dtype.size, 4) for part in (work.body, *work.fixed))
         most = 16 if arithmetic > 4 or len(staged) > 2 else 64 // words
-        for down, across in itertools.product(_CUTS, _CUTS):
-            if 2 * WARP <= down.threads * across.threads <= THREADS and down.thread * across.thread <= most:
-                yield down, across
+        options = [
+            Tiles(work, down, across)
+            for down, across in itertools.product(_CUTS, _CUTS)
+            if 2 * WARP <= down.threads * across.threads <= THREADS and down.thread * across.thread <= most
+        ]
+        return sorted(options, key=Tiles.cost)
 
-    def _cost(self, down: _Cut, across: _Cut) -> float:
+    @staticmethod
+    def filling(work: Contraction, rows: int, columns: int, room: int) -> "Tiles":
+        """For a block of `THREADS`, with `room` bytes of shared memory."""
+        side = math.isqrt(THREADS)
+        return Tiles(work, _Cut(rows, rows // side), _Cut(columns, columns // side), room)
+
+    @cached_property
+    def shape(self) -> Shape:
+        work, down, across = self.work, self.down, self.across
+        threads = down.threads * across.threads
+        fetched = down.block * len(work.rows.operands) + across.block * len(work.columns.operands)
+        shape = Shape(
+            down.block, across.block, 16 if 4 * fetched <= 3 * threads and volume(work.over) > 8 else 8, threads
+        )
+        while shape.depth > 1 and shape.staged_bytes(work.rows.operands, work.columns.operands) > self.room:
+            shape = shape._replace(depth=shape.depth // 2)
+        return shape
+
+    @property
+    def fewest_bytes(self) -> int:
+        return self.shape._replace(depth=8).staged_bytes(self.work.rows.operands, self.work.columns.operands)
+
+    def cost(self) -> float:
         """The time of the busiest processor, for one term."""
-        work = self.work
+        work, down, across = self.work, self.down, self.across
         blocks = ceil_div(volume(work.rows.axes), down.block) * ceil_div(volume(work.columns.axes), across.block)
         turns = ceil_div(blocks * volume(work.batch), PROCESSORS)
         arithmetic = down.block * across.block * (1 + 2 / down.thread + 2 / across.thread)
         idling = max(THREADS / (turns * down.threads * across.threads), 1)
         return turns * (arithmetic + _STAGING_COST * (down.block + across.block)) * idling
 
-    def _depth(self, down: _Cut, across: _Cut) -> int:
-        sides = ((self.work.rows, down), (self.work.columns, across))
-        line = sum(
-            padded(cut.block, part.dtype.size) * part.dtype.size for side, cut in sides for part in side.operands
-        )
-        fetched = sum(cut.block * len(side.operands) for side, cut in sides) / (down.threads * across.threads)
-        depth = 16 if fetched <= 0.75 and volume(self.work.nest.over) > 8 else 8
-        while 2 * depth * line > MOST_SHARED_BYTES:
-            depth //= 2
-        return depth
+    def begin(self, tile: BlockTile) -> Product:
+        return _InRegisters(tile, self)
+
+    def notes(self) -> str:
+        return f"a thread holds {self.down.thread} x {self.across.thread}"
 
 
-def describe(tile: BlockTile) -> str:
-    rows, columns, terms = (
-        f"{span.size} of ({', '.join(axis.name for axis in span.axes)})"
-        for span in (tile.rows, tile.columns, tile.terms)
-    )
-    return f"a block computes {rows} x {columns}, staging {terms} at a time in shared memory"
+class _InRegisters(Product):
+    def __init__(self, tile: BlockTile, way: Tiles) -> None:
+        super().__init__(tile, work := way.work, way.shape.depth)
+        code = self.code
+        self.rows = _Share("row", way.down, affine.floordiv(code.thread, way.across.threads), tile.rows)
+        self.columns = _Share("column", way.across, affine.mod(code.thread, way.across.threads), tile.columns)
+        self.local = (*self.rows.local, *self.columns.local)
+        self.fixed = {part: self._hold(part) for part in work.fixed}
+        slices = affine.pieces(extent_of(work.over), self.depth)
+        self.sums = Accumulators(code, work.combiner, work.body.dtype, self.local, slices, self.depth, _LONGEST_SUM)
+
+    def panels(self, terms: Span) -> Sequence[Panel]:
+        sides = (("left", self.work.rows, self.tile.rows), ("right", self.work.columns, self.tile.columns))
+        return [Panel(self.tile, name, part, span, terms) for name, side, span in sides for part in side.operands]
+
+    def multiply(self, panels: Sequence[Panel], terms: Span, which: Expr, side: Expr) -> None:
+        code, term, values = self.code, Axis("term", self.depth), dict(self.fixed)
+        exists = build.apply("lt", affine.combine([(which, self.depth), (term, 1)]), terms.total)
+        needs_test = terms.has_tail and not self.work.is_sum_of_products
+        with code.unrolled(term), code.when(exists if needs_test else build.TRUE):
+            for panel in panels:
+                share = self.rows if panel.span is self.tile.rows else self.columns
+                values[panel.operand] = held = code.registers(f"{share.name}_values", panel.operand.dtype, share.local)
+                code.assign(held, panel.shared[panel.subscripts(side, share.point, term)], share.local)
+            self.sums.take(traverse.replace(self.work.body, values))
+        self.sums.end_step(which)
+
+    def each_output(self, action: Action) -> None:
+        total = self.sums.finish()
+        self._each(lambda values, own, lanes: action(values, at(total, own), lanes))
+
+    def store(self, to: Held) -> None:
+        self.code.assign(to[self.rows.point, self.columns.point], self.sums.finish(), self.local)
+
+    def _each(self, action: Callable[[dict[Axis, Expr], dict[Axis, Expr], list[Axis]], None]) -> None:
+        """`action(values of the output axes, values of `local`, the axes that are still to unroll)`."""
+        code, tile, rows, columns = self.code, self.tile, self.rows, self.columns
+        lane = Axis("lane", tile.columns.run_length(length(columns.lane)))
+        piece = Axis("piece", length(columns.lane) // length(lane))
+        first = affine.multiply(piece, length(lane))
+        with (
+            code.unrolled(*rows.local),
+            tile.rows.within(code, "at_row", rows.point) as row,
+            code.unrolled(columns.group, piece),
+            tile.columns.within(code, "at_column", affine.add(columns.first, first), lane) as column,
+        ):
+            action(tile.batch | row | column, {columns.lane: affine.add(first, lane)}, [lane])
+
+    def _hold(self, part: Expr) -> Expr:
+        """If there are no terms its loads may be out of bounds."""
+        code, safe = self.code, traverse.guard_loads(part)
+        held = code.registers("fixed", part.dtype, self.local)
+        code.assign(held, build.const(0, part.dtype), self.local)
+        self._each(lambda values, own, lanes: code.assign(at(held, own), traverse.substitute(safe, values), lanes))
+        return held

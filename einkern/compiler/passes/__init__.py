@@ -69,7 +69,7 @@ def local_pass(rule: Callable[[Node], Node | None]) -> Pass:
 def needs(kind: type[Node]) -> Callable[[Pass], Pass]:
     """For a pass that has nothing to do in a program without such a node."""
     return lambda run: functools.wraps(run)(
-        lambda program: run(program) if any(type(node) is kind for node in nodes_of(program)) else program
+        lambda program: run(program) if any(isinstance(node, kind) for node in nodes_of(program)) else program
     )
 
 

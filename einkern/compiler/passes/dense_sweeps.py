@@ -20,8 +20,8 @@ def sweep_large_reductions(program: Program) -> Program:
     """If a huge one is left, slices may be in the way, as of shifted logits. It then tries again with those cut."""
 
     def attempt(program: Program) -> tuple[Program, list[int]]:
-        swept, left = sweep_each(program, _is_large, _sweep_dense)
-        return swept, [elements(stage) for stage in left if _is_large(stage, costs.SPLIT_GROWTH)]
+        swept, left = sweep_each(program, is_large, _sweep_dense)
+        return swept, [elements(stage) for stage in left if is_large(stage, costs.SPLIT_GROWTH)]
 
     swept, left = attempt(program)
     large = max(left, default=0) // 2
@@ -31,7 +31,7 @@ def sweep_large_reductions(program: Program) -> Program:
     return swept
 
 
-def _is_large(stage: Stage, times: float = 1) -> bool:
+def is_large(stage: Stage, times: float = 1) -> bool:
     """Whether it outgrows the cache, and all that it is made from."""
     if elements(stage) < costs.SWEPT_ELEMENTS or sum(axis.extent != 1 for axis in stage.axes) < 2:
         return False
@@ -40,19 +40,15 @@ def _is_large(stage: Stage, times: float = 1) -> bool:
 
 
 def _sweep_dense(anchor: Stage, graph: SweptGraph, left_alone: set[Hashable]) -> Replacements | None:
-    if not (family := _dense_family(anchor, graph)):
+    if not (family := dense_family(anchor, graph)):
         return None
-    if (wider := family.widened()) and _is_closed(wider, graph):
-        family = wider
     is_by_rows = all(part.tensor in family.statistics for part in family.binders)  # which ordinary fusion can do too
     if is_by_rows and not is_static(*anchor.axes) and graph.shapes[anchor.shape] >= costs.FUSED_LAYERS:
         return {}
     parts, exits = graph.last_sweep(family, family.binders)
-    discards, every = find_discards(family, parts), family.parts(family.binders)
-    outside = {load for part in every for load, source in family.sources[part].items() if not source}
-    data = sum(map(elements, {load.tensor for load in outside} | {part.tensor for part in family.binders}))
+    discards = find_discards(family, parts)
     row, column = family.grid.row, family.grid.column
-    if not row or elements(anchor) < data * (costs.MASKED_GROWTH if discards else costs.SWEPT_GROWTH):
+    if not row or not outgrows_its_data(family, is_masked=bool(discards)):
         return {}
     if is_by_rows and not discards and affine.greatest(column.extent) <= costs.FUSED_COLUMNS:
         return {}
@@ -67,7 +63,15 @@ def _sweep_dense(anchor: Stage, graph: SweptGraph, left_alone: set[Hashable]) ->
     return finished(exits, totals)
 
 
-def _dense_family(anchor: Stage, graph: SweptGraph) -> Family | None:
+def outgrows_its_data(family: Family, is_masked: bool) -> bool:
+    """Whether the anchor is large beside all that goes into its family and comes of it."""
+    every = family.parts(family.binders)
+    outside = {load.tensor for part in every for load, source in family.sources[part].items() if not source}
+    data = sum(map(elements, outside | {part.tensor for part in family.binders}))
+    return elements(family.anchor.tensor) >= data * (costs.MASKED_GROWTH if is_masked else costs.SWEPT_GROWTH)
+
+
+def dense_family(anchor: Stage, graph: SweptGraph) -> Family | None:
     """Either of two long axes is the row. No operand has both, or else it would be as large as a slice.
 
     If some reader mixes the values of another axis, such as the heads, a block holds all of those.
@@ -88,7 +92,8 @@ def _dense_family(anchor: Stage, graph: SweptGraph) -> Family | None:
             if length(row) >= 2 * costs.FEWEST_SWEPT_ROWS
         ]
         if closed := [family for family in families if _is_closed(family, graph)]:
-            return min(closed, key=lambda family: max(family.levels[part] for part in family.binders))
+            best = min(closed, key=lambda family: max(family.levels[part] for part in family.binders))
+            return wider if (wider := best.widened()) and _is_closed(wider, graph) else best
     return None
 
 

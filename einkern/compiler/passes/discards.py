@@ -50,11 +50,12 @@ class Discards(NamedTuple):
     leaves: dict[tuple[Part, Expr], float]
 
 
-def find_discards(family: Family, parts: Sequence[Part]) -> Discards | None:
+def find_discards(family: Family, parts: Sequence[Part], only: Sequence[Part] = ()) -> Discards | None:
+    """What all of `parts` can do without, or if any are named, what those can."""
     kept, leaves = build.TRUE, dict[tuple[Part, Expr], float]()
     for (fact, outcome), passes in list(_tests(family, parts).items())[:_MOST_TESTS]:
         proofs = (_Proof(family, {fact: outcome}, passes, limit) for limit in _LIMITS)
-        if proof := next((proof for proof in proofs if all(map(proof.discards, parts))), None):
+        if proof := next((proof for proof in proofs if all(map(proof.discards, only or parts))), None):
             kept = build.apply("and", kept, passes)
             leaves |= {leaf: min(proof.limit, leaves.get(leaf, math.inf)) for leaf in proof.leaves}
     return None if kept is build.TRUE else Discards(kept, leaves)

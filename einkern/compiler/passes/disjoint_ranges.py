@@ -13,7 +13,7 @@ from einkern.compiler.nests import loops_within
 from einkern.compiler.passes import local_pass, needs
 from einkern.ir import affine, build, control, ranges, traverse
 from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import Apply, Axis, Expr, Extent, Load, Node, Scatter, Stage, Tensor, Within, in_order
+from einkern.ir.nodes import Apply, Axis, Disjoint, Expr, Extent, Load, Node, Scatter, Stage, Tensor, Within, in_order
 
 _SHORT = 16  # ranges no longer than this may follow one another, however short their axis
 
@@ -22,7 +22,7 @@ def over_positions(scatter: Scatter) -> tuple[Expr, Scatter] | None:
     """Whether the ranges do follow one another, and what the scatter is if so. None if that is unlikely."""
     spans, term = ranges.unwrap(scatter.body)
     reads = [*traverse.loads(term, *scatter.subscripts), Load(scatter, scatter.subscripts, False)]
-    if len(spans) != 1 or not (found := _pieces(spans[0], reads, distinct_axes(scatter))):
+    if len(spans) != 1 or not (found := pieces_of(spans[0], reads, distinct_axes(scatter))):
         return None
     span, (row, batch, size) = spans[0], found
     position = affine.add(span.start, span.axis)
@@ -32,7 +32,7 @@ def over_positions(scatter: Scatter) -> tuple[Expr, Scatter] | None:
     in_turn = build.all_of([build.inside([span.start], [affine.add(size, 1)]), build.apply("le", stop, limit)])
     works = Load(Stage((), (*batch, row), "minimum", in_turn), (), False)
     at, checked = Axis(span.axis.name, size), span.only_if(works)
-    owners = Scatter(
+    owners = Disjoint(
         (*batch, at),
         affine.index(-1),
         (*batch, row, span.axis),
@@ -69,7 +69,7 @@ def check_whole_axes(node: Node) -> Node | None:
     if (
         len(spans) != 1
         or volume(node.over) < costs.TASK_POINTS
-        or not (found := _pieces(spans[0], traverse.loads(term), ()))
+        or not (found := pieces_of(spans[0], traverse.loads(term), ()))
     ):
         return None
     span, (row, _, size) = spans[0], found
@@ -96,7 +96,7 @@ def check_whole_axes(node: Node) -> Node | None:
     return control.unless(works, [build.elementwise((), nothing)], by_range)[0]
 
 
-def _pieces(
+def pieces_of(
     span: ranges.Range, reads: Sequence[Load], apart: Container[Axis]
 ) -> tuple[Axis, tuple[Axis, ...], Extent] | None:
     """If the ranges seem to cut up an axis of one of `reads`: the row that they follow, the others, and its size."""

@@ -41,7 +41,7 @@ def sweep_under_mask(blocks: Blocks, parts: Sequence[Part], discards: Discards) 
             is_late = is_total or any(blocks.family.sources[part].get(load) for load in traverse.loads(leaf))
             stage = blocks.stages[part]
             value = Load(stage, stage.axes, False) if is_total else blocks.in_block(part, leaf) if is_late else leaf
-            (late if is_late else early).append(_all(build.apply("le", _size(value), build.const(limit, value.dtype))))
+            (late if is_late else early).append(is_moderate(value, limit))
         *totals, at_each = blocks.sweep([build.all_of(dict.fromkeys(late))])
         return totals, build.all_of([*dict.fromkeys(early), _all(build.load(at_each, [blocks.steps]))])
 
@@ -119,10 +119,11 @@ def has_no_nan(tensor: Tensor) -> Expr:
     return build.apply("eq", peak, peak)
 
 
-def _size(value: Expr) -> Expr:
-    """The greatest, or NaN."""
+def is_moderate(value: Expr, limit: float) -> Expr:
+    """At all of its points. A NaN is not."""
     size, axes = build.apply("abs", value), in_order(value.axes)
-    return Load(Stage((), axes, "maximum", size), (), False) if axes else size
+    greatest = Load(Stage((), axes, "maximum", size), (), False) if axes else size
+    return build.apply("le", greatest, build.const(limit, value.dtype))
 
 
 def _all(test: Expr) -> Expr:

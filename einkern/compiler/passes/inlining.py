@@ -30,7 +30,7 @@ def inline_stages(program: Program) -> Program:
             users = used_by[original]
             if ranges.is_ragged(node):
                 bodies[original] = (
-                    _as_loop(node) if node.over else node.body if len(users) == 1 else _pin_rounding(node.body)
+                    _as_loop(node) if node.over else node.body if len(users) == 1 else pin_rounding(node.body)
                 )
             elif isinstance(node, Distinct | Kept):
                 pass
@@ -40,7 +40,7 @@ def inline_stages(program: Program) -> Program:
             elif original in returned and len(users) > 1 and total_instructions(node.body):
                 pass  # read from the output: computed again, it would need inputs that `out=` may have overwritten
             elif not _worth_storing(node, users, reductions_read_once) and not _is_magnified(node, original, users):
-                bodies[original] = node.body if len(users) == 1 else _pin_rounding(node.body)
+                bodies[original] = node.body if len(users) == 1 else pin_rounding(node.body)
         elif isinstance(node, Load) and isinstance(original, Load) and original.tensor in bodies:
             assert isinstance(node.tensor, Stage)
             if node.guarded and not measures.is_total(node.tensor.body) and not ranges.is_ragged(node.tensor):
@@ -115,7 +115,7 @@ def _is_magnified(stage: Stage, original: Stage, users: list[Node | None]) -> bo
     )
 
 
-def _pin_rounding(body: Expr) -> Expr:
+def pin_rounding(body: Expr) -> Expr:
     """A product with several uses must not become part of a fused multiply-add at one of them."""
     is_product = isinstance(body, Apply) and body.op in ("mul", "div", "neg") and body.dtype.is_float
     return build.apply("keep", body) if is_product else body

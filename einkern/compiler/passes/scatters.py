@@ -9,6 +9,7 @@ has had, so a long one that is not sorted adds in float64 and rounds once.
 """
 
 import math
+from collections.abc import Callable
 
 from einkern.compiler import costs
 from einkern.compiler.measures import (
@@ -29,6 +30,7 @@ from einkern.ir import affine, build, control, ranges, traverse
 from einkern.ir.dtypes import FLOAT32, FLOAT64
 from einkern.ir.interpreter import interpret
 from einkern.ir.nodes import (
+    Axis,
     Expr,
     Load,
     Node,
@@ -44,45 +46,63 @@ _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
 @pass_over(Scatter)
 def arrange_scatters(node: Scatter) -> Node | None:
-    is_large = volume(node.over) >= 2 * costs.TASK_POINTS
-    if not (is_large and _is_long(node) and (found := over_positions(node))):
-        return _arranged_on_cpu(node)
-    (works, dense), (spans, term) = found, ranges.unwrap(node.body)
+    return with_ranges_flattened(node, _arranged)
+
+
+def with_ranges_flattened(scatter: Scatter, arrange: Callable[[Scatter], Tensor]) -> Tensor:
+    """`arrange(scatter)`, but over their positions if its ranges turn out to follow one another."""
+    is_large = volume(scatter.over) >= 2 * costs.TASK_POINTS
+    if not (is_large and is_long(scatter) and (found := over_positions(scatter))):
+        return arrange(scatter)
+    (works, dense), (spans, term) = found, ranges.unwrap(scatter.body)
 
     def overlapping(true: Expr) -> list[Tensor]:
         body = ranges.within([span.only_if(true) for span in spans], term)
-        return [_arranged_on_cpu(node.rebuilt([*node.children[:-1], body]))]
+        return [arrange(scatter.rebuilt([*scatter.children[:-1], body]))]
 
-    return control.unless(works, [as_selection(dense) or _arranged_on_cpu(dense)], overlapping)[0]
-
-
-def _arranged_on_cpu(scatter: Scatter) -> Tensor:
-    return arranged(scatter, costs.MOST_BINS, costs.WIDE_ROW) or scatter
+    return control.unless(works, [as_selection(dense) or arrange(dense)], overlapping)[0]
 
 
-def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None:
-    apart = distinct_axes(scatter)
-    terms, points = volume(axis for axis in scatter.over if axis not in apart), volume(scatter.over)
+def _arranged(scatter: Scatter) -> Tensor:
+    terms, points = volume(colliding_axes(scatter)), volume(scatter.over)
     if terms <= 1 or not points or not elements(scatter) or scatter.combiner == "set":
-        return None
-    is_long = _is_long(scatter)
-    is_large = max(points, elements(scatter) * is_long) >= 2 * costs.TASK_POINTS
+        return scatter
+    is_wide = is_long(scatter)
+    is_large = max(points, elements(scatter) * is_wide) >= 2 * costs.TASK_POINTS
     if is_large and not isinstance(scatter.body, Within):
         segments = Segments(scatter)
-        if is_long and elements(scatter) > costs.SPARSE * points:  # float64 for every place would cost the most
+        if is_wide and elements(scatter) > costs.SPARSE * points:  # float64 for every place would cost the most
             return segments.by_run()
         is_gather = any(subscript.reads for subscript in scatter.subscripts)
-        if is_gather and volume(segments.row) >= wide_row and elements(scatter) <= costs.SPARSE * points:
+        if is_gather and volume(segments.row) >= costs.WIDE_ROW and elements(scatter) <= costs.SPARSE * points:
             return segments.by_place()
-    cut = max((axis for axis in scatter.over if axis not in apart and not axis.is_ragged), key=length, default=None)
-    bins = min(length(cut), points // max(8 * elements(scatter), 256), most_bins) if cut and is_large else 1
-    bins = min(bins, costs.BIN_ELEMENTS // elements(scatter))
+    bins = bins_for(scatter, costs.MOST_BINS) if is_large else 1
     spans, term = ranges.unwrap(scatter.body)
-    if bins < 2 and is_large and not spans and points < wide_row * terms and total_instructions(term) >= costs.STORING:
-        term = stored(term, scatter.over)  # all threads can then compute what one will add
-    if bins < 2 and not is_long:
-        return scatter.rebuilt([*scatter.children[:-1], ranges.within(spans, term)])
-    body = ranges.within(spans, build.cast(term, FLOAT64) if is_long else term)
+    is_dear = points < costs.WIDE_ROW * terms and total_instructions(term) >= costs.STORING
+    if bins < 2 and is_large and not spans and is_dear:  # all threads can then compute what one will add
+        scatter = scatter.rebuilt([*scatter.children[:-1], stored(term, scatter.over)])
+    return in_bins(scatter, bins)
+
+
+def colliding_axes(scatter: Scatter) -> list[Axis]:
+    apart = distinct_axes(scatter)
+    return [axis for axis in scatter.over if axis not in apart]
+
+
+def bins_for(scatter: Scatter, most: int) -> int:
+    """How many private copies of its result are worth their memory."""
+    cut, places = _longest(scatter), elements(scatter)
+    worthwhile = min(volume(scatter.over) // max(8 * places, 256), costs.BIN_ELEMENTS // places)
+    return min(length(cut), worthwhile, most) if cut else 1
+
+
+def in_bins(scatter: Scatter, bins: int) -> Tensor:
+    """Each bin takes a part of the terms in order, and a long sum is made in float64."""
+    cut, is_wide, (spans, term) = _longest(scatter), is_long(scatter), ranges.unwrap(scatter.body)
+    if bins < 2 and not is_wide:
+        return scatter
+    assert scatter.combiner != "set"
+    body = ranges.within(spans, build.cast(term, FLOAT64) if is_wide else term)
     if not cut or bins < 2:
         total: Tensor = build.scatter(scatter.shape, scatter.over, scatter.subscripts, body)
     else:
@@ -94,9 +114,13 @@ def arranged(scatter: Scatter, most_bins: int, wide_row: float) -> Tensor | None
     return build.onto_initial(scatter, build.cast(build.load(total, scatter.axes), scatter.dtype))
 
 
-def _is_long(scatter: Scatter) -> bool:
+def is_long(scatter: Scatter) -> bool:
     is_sum = scatter.combiner == "add" and scatter.dtype is FLOAT32
-    return is_sum and set(scatter.over) != set(distinct_axes(scatter)) and _most_terms(scatter) > LONGEST_CONTRACTION
+    return is_sum and bool(colliding_axes(scatter)) and _most_terms(scatter) > LONGEST_CONTRACTION
+
+
+def _longest(scatter: Scatter) -> Axis | None:
+    return max((axis for axis in colliding_axes(scatter) if not axis.is_ragged), key=length, default=None)
 
 
 def _most_terms(scatter: Scatter) -> int:

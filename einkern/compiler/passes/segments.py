@@ -12,8 +12,8 @@ from functools import cached_property
 from einkern.compiler.measures import extent_of, known
 from einkern.compiler.passes import stored
 from einkern.ir import affine, build, ordering, ranges, traverse
-from einkern.ir.dtypes import INT64, counting_to
-from einkern.ir.nodes import Apply, Axis, Carry, Expr, Load, Ragged, Recurrence, Scatter, Stage, Tensor
+from einkern.ir.dtypes import INT64, DType, counting_to
+from einkern.ir.nodes import Apply, Axis, Carry, Disjoint, Expr, Load, Ragged, Recurrence, Scatter, Stage, Tensor
 
 
 class Sorted:
@@ -43,15 +43,24 @@ class Sorted:
     @cached_property
     def starts(self) -> Tensor:
         """The first rank with each key."""
-        key, before = Axis("key", self.counts.shape[0]), Carry(INT64)
-        return Recurrence((), key, before, affine.index(0), build.apply("add", before, build.load(self.counts, [key])))
+        key = Axis("key", self.counts.shape[0])
+        return sums_before((), key, build.load(self.counts, [key]))
+
+
+def sums_before(axes: Sequence[Axis], along: Axis, value: Expr) -> Recurrence:
+    """The exclusive prefix sums of integers."""
+    before = Carry(value.dtype)
+    return Recurrence(
+        tuple(axes), along, before, build.const(0, value.dtype), Apply("add", (before, value), value.dtype)
+    )
 
 
 class Segments:
     """The axes of `row` go straight through to the result. All others decide the place, and are sorted by it."""
 
-    def __init__(self, scatter: Scatter) -> None:
-        self.scatter, subscripts = scatter, scatter.subscripts
+    def __init__(self, scatter: Scatter, wide: DType | None = None) -> None:
+        """`wide` is the type in which to combine each run, unless that is a contraction."""
+        self.scatter, self.wide, subscripts = scatter, wide, scatter.subscripts
         self.row: dict[Axis, Expr] = {
             at: own
             for at, own in zip(subscripts, scatter.axes, strict=True)
@@ -86,18 +95,31 @@ class Segments:
         for dim in self.dims:
             subscripts[dim] = build.where(begins, self.sorted.at(subscripts[dim], point), affine.index(-1))
         total = Load(totals, totals.axes, False)
-        return Scatter(scatter.axes, scatter.initial, totals.axes, tuple(subscripts), scatter.combiner, total)
+        return Disjoint(scatter.axes, scatter.initial, totals.axes, tuple(subscripts), scatter.combiner, total)
+
+    def last_of_each_run(self) -> Scatter:
+        """For a scatter that sets."""
+        point, scatter = self.sorted.point, self.scatter
+        key = stored(self.sorted.key_at(point), [point])
+        following = traverse.guard_loads(traverse.substitute(key, {point: affine.add(point, 1)}))
+        is_last = build.apply("eq", affine.add(point, 1), affine.index(point.extent))
+        ends = build.apply("or", is_last, build.apply("ne", following, key))
+        subscripts = [self.sorted.at(subscript, point) for subscript in scatter.subscripts]
+        subscripts[self.dims[0]] = build.where(ends, subscripts[self.dims[0]], affine.index(-1))
+        body = self.sorted.at(scatter.body, point)
+        return Disjoint(scatter.axes, scatter.initial, (point, *self.row), tuple(subscripts), "set", body)
 
     def _totals(self, runs: list[Axis], start: Expr, count: Expr, how_many: int) -> Stage:
         scatter, point = self.scatter, self.sorted.point
         assert scatter.combiner != "set"
         step = Axis("run", Ragged.about("run", max(known(point.extent) // how_many, 2)))
-        term = self.sorted.at(scatter.body, point)
+        term, wide = self.sorted.at(scatter.body, point), self.wide
         match term:
             case Apply("mul", factors) if all(
                 not factor.axes.issuperset(self.row) and not factor.axes.isdisjoint(self.row) for factor in factors
             ):
                 term = build.apply("mul", *(stored(factor, [point, *self.row]) for factor in factors))  # a contraction
+                wide = None
         # What is the same along a row is put in order first: a chain of loads would hold up the row's own.
         row = self.row.keys()
         parts = traverse.postorder([term], lambda node: () if row.isdisjoint(node.axes) else node.operands)
@@ -105,4 +127,8 @@ class Segments:
         term = traverse.replace(term, {part: stored(part, [point]) for part in chained})
         body = traverse.substitute(term, {point: affine.add(start, step)})
         span = ranges.Range(step, start, build.clamp(count, 0, point.extent))
-        return Stage((*runs, *self.row), (step,), scatter.combiner, ranges.within([span], body))
+        body = ranges.within([span], build.cast(body, wide or body.dtype))
+        totals = Stage((*runs, *self.row), (step,), scatter.combiner, body)
+        return (
+            build.elementwise(totals.axes, build.cast(Load(totals, totals.axes, False), term.dtype)) if wide else totals
+        )

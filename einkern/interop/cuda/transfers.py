@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from einkern.errors import DeviceError
-from einkern.interop.cuda.places import Place
-from einkern.jit.arguments import is_on_gpu, view_as_numpy
+from einkern.interop.cuda.libraries import library_of
+from einkern.jit.arguments import adapter_of, is_on_gpu, view_as_numpy
 from einkern.language.sites import error
 from einkern.language.tree import map_leaves
-from einkern.runtime.cuda import arrays, bindings
-from einkern.runtime.cuda.driver import DEFAULT_STREAM
+from einkern.runtime.cuda import arrays
+from einkern.runtime.cuda.driver import current_ordinal, primary_driver
 
 
 def to_device(array: Any, device: str) -> Any:
@@ -27,15 +27,15 @@ def to_device(array: Any, device: str) -> Any:
         if isinstance(leaf, int | float) and not isinstance(leaf, np.generic):
             return leaf
         if is_on_gpu(leaf):
-            place = Place.of([leaf])
-            if name[0] in ("cuda", f"cuda:{place.driver.ordinal}"):
+            if name[0] in ("cuda", f"cuda:{library_of(leaf).driver(leaf).ordinal}"):
                 return leaf
-            host = arrays.download(place.view(leaf.detach() if hasattr(leaf, "detach") else leaf))
+            host = adapter_of(leaf).read(leaf)
+            if host is None:
+                raise error(DeviceError, f"this {type(leaf).__name__} has a shape, but no data to read")
         else:
             host = view_as_numpy(leaf)
         if name[0] == "cpu":
             return host
-        driver = bindings.primary_driver(int(name[1]) if name[1] else bindings.current_ordinal())
-        return arrays.upload(host, driver, DEFAULT_STREAM)
+        return arrays.upload(host, primary_driver(int(name[1]) if name[1] else current_ordinal()))
 
     return map_leaves(move, array)

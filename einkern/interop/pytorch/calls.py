@@ -1,10 +1,10 @@
 """The adapter for tensors: a quick way for plain calls, and `out=`."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import is_grad_enabled
-from torch.utils.dlpack import from_dlpack
 
 from einkern.errors import DeviceError
 from einkern.interop.pytorch.autograd import SYMBOLIC_NUMBERS, assembler, call, layouts_of, recorder, wanted_among
@@ -16,7 +16,7 @@ from einkern.interop.pytorch.private import (
     jit_tracer,
     transforms_are_active,
 )
-from einkern.interop.pytorch.runner import OPENMP, on_gpu, runner
+from einkern.interop.pytorch.runner import device_for, runner
 from einkern.jit.arguments import Adapter, Launch, Leaves, admit, as_output, is_on_gpu
 from einkern.jit.flat_op import FlatOp
 from einkern.jit.launcher import Writer, check_outputs
@@ -24,6 +24,7 @@ from einkern.jit.layout import Layout, NumpyArray
 from einkern.language.tree import flatten, map_leaves, unflatten
 from einkern.runtime.native import native
 
+_NATIVE = (torch.Tensor, float, int)
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, float, int, bool})
 
 
@@ -53,7 +54,8 @@ class Tensors(Adapter):
 
         def general(leaves: Leaves) -> Any:
             may_be_saved = is_grad_enabled() and any(wanted_among(leaves))
-            return call(flat, tuple([_as_argument(leaf, may_be_saved) for leaf in leaves if leaf is not None]))
+            with _as_tensors(tuple([leaf for leaf in leaves if leaf is not None]), may_be_saved) as items:
+                return call(flat, tuple([_as_argument(item, may_be_saved) for item in items]))
 
         if not _are_plain(leaves):
             return general
@@ -92,14 +94,18 @@ def _writer(flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
         tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
         leaves, out = arrays[:count], unflatten(structure, arrays[count:])
         if _is_intercepted() or not all(map(_is_in_memory, tensors)):
-            return _copy_results(flat, leaves, out)
+            with _as_tensors(arrays) as items:
+                return _copy_results(flat, items[:count], unflatten(structure, items[count:]))
         # First, since a call that fails may have written too.
         torch.autograd.graph.increment_version([array for array in arrays[count:] if isinstance(array, torch.Tensor)])
         if is_plain:
-            direct = direct or Writer(flat.variant(layouts_of(leaves)), leaves, out, OPENMP)
+            direct = direct or Writer(flat.variant(layouts_of(leaves)), leaves, out, device_for(arrays))
             direct(arrays)
         elif any(tensor.is_cuda for tensor in tensors):
-            on_gpu(flat.variant, leaves, out)
+            with _as_tensors(arrays) as items:
+                items = tuple([item if torch.is_tensor(item) else _as_argument(item) for item in items])
+                out = unflatten(structure, items[count:])
+                Writer(flat.variant(layouts_of(items[:count])), items[:count], out, device_for(items))(items)
         else:
             flat(tuple(map(admit, leaves)), map_leaves(lambda leaf: as_output(leaf, flat.name), out))
 
@@ -131,12 +137,20 @@ def _is_in_memory(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or is_zero_tensor(tensor))
 
 
+def _as_tensors(leaves: Leaves, copies: bool = False) -> AbstractContextManager[Leaves]:
+    """With tensors for other libraries' arrays on a GPU."""
+    visitors = [at for at, leaf in enumerate(leaves) if not isinstance(leaf, _NATIVE) and is_on_gpu(leaf)]
+    if not (visitors and torch.cuda.is_available()):
+        return nullcontext(leaves)
+    from einkern.interop.pytorch.gpu import as_tensors
+
+    return as_tensors(leaves, visitors, copies)
+
+
 def _as_argument(leaf: Any, may_be_saved: bool = False) -> Any:
     """A tensor or a number. Autograd cannot see a change to another library's array, so it saves only copies."""
     if isinstance(leaf, torch.Tensor) or type(leaf) in SYMBOLIC_NUMBERS:
         return leaf
-    if is_on_gpu(leaf) and torch.cuda.is_available():
-        return from_dlpack(leaf).clone() if may_be_saved else from_dlpack(leaf)
     if isinstance(item := admit(leaf), int | float):
         return item
     is_shareable = item.flags.writeable and min(item.strides, default=0) >= 0

@@ -9,6 +9,7 @@ from einkern.errors import DeviceError, TraceError
 from einkern.interop.dlpack import Memory
 from einkern.interop.pytorch.sizes import hint
 from einkern.ir.dtypes import BFLOAT16
+from einkern.ir.gpu import VECTOR_BYTES
 from einkern.jit.layout import Layout, NumpyArray
 from einkern.language.operands import element_type
 from einkern.language.sites import error
@@ -39,6 +40,13 @@ def as_tensor(array: NumpyArray) -> torch.Tensor:
     if array.dtype.name == BFLOAT16.name:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def outline_of(item: Any) -> object:
+    """In place of `Native.describe`, for what that does not know, such as an empty tensor."""
+    if not isinstance(item, torch.Tensor):
+        return type(item)
+    return item.shape, item.stride(), item.dtype, item.device, item.data_ptr() % VECTOR_BYTES == 0
 
 
 def torch_dtype(layout: Layout) -> Any:

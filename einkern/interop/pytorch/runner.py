@@ -1,14 +1,14 @@
 """Runs one variant on tensors, below autograd: directly if they are plain, and else through PyTorch's dispatcher."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 import torch
 
 from einkern.errors import ShapeError
 from einkern.interop.pytorch.handles import content_of, handle_for
-from einkern.interop.pytorch.memory import as_numpy, as_tensor, fits, in_layout, torch_dtype
+from einkern.interop.pytorch.memory import as_numpy, as_tensor, fits, in_layout, outline_of, torch_dtype
 from einkern.interop.pytorch.private import dispatch_modes, jit_tracer
 from einkern.ir.dtypes import BFLOAT16
 from einkern.jit.arguments import Launch, Leaves
@@ -18,7 +18,6 @@ from einkern.jit.layout import Layout, Layouts
 from einkern.jit.memo import remember
 from einkern.jit.variant import Variant
 from einkern.language.sites import error
-from einkern.language.tree import flatten, map_leaves
 from einkern.language.value import Value
 from einkern.runtime.native import native
 
@@ -34,7 +33,7 @@ class Runner:
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        self._launches: dict[bytes | None, Launch] = {}
+        self._launches: dict[Hashable, Launch] = {}
 
     def __call__(self, leaves: Leaves) -> Any:
         if not (dispatch_modes() or jit_tracer()) and (key := _describe(leaves)) is not None:
@@ -45,29 +44,28 @@ class Runner:
         """For all leaves that are described as these are."""
         variant = self.variant
         if self._misfits(leaves):
-            return self._run_on_cpu
-        run = launcher(variant, leaves, OPENMP, assembles=False)
+            return self.run
+        run = launcher(variant, leaves, device := device_for(leaves), assembles=False)
+        if device is not OPENMP:
+            return run
         wrap = as_tensor if any(result.dtype is BFLOAT16 for result in variant.results) else torch.from_numpy
         return lambda leaves: [*map(wrap, run(leaves))]
 
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, leaves: Sequence[Any]) -> list[torch.Tensor]:
         """For any tensors with data."""
-        if any(tensor.is_cuda for tensor in tensors):
-            return flatten(on_gpu(lambda _: self.variant, self._fitted(tensors)))[0]
-        return [*self._run_on_cpu(tensors)]
+        items = self._fitted(leaves)
+        key: Hashable = _describe(items)
+        if key is None and device_for(items) is OPENMP:
+            key = _describe(items := tuple([as_numpy(x) if isinstance(x, torch.Tensor) else x for x in items]))
+        key = key or tuple(map(outline_of, items))
+        launch = self._launches.get(key) or remember(self._launches, key, self.launch(items), len(items))
+        return [*launch(items)]
 
     def empty_results(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [empty(layout.shape, layout, tensors) for layout in self.variant.results]
 
     def inline(self, values: Sequence[Value]) -> list[Value]:
         return self.variant.splice(values)
-
-    def _run_on_cpu(self, leaves: Sequence[Any]) -> Any:
-        arrays = self._fitted(leaves)
-        if (key := _describe(arrays)) is None:
-            arrays = tuple([as_numpy(item) if isinstance(item, torch.Tensor) else item for item in arrays])
-            key = _describe(arrays)
-        return (self._launches.get(key) or remember(self._launches, key, self.launch(arrays), len(arrays)))(arrays)
 
     def _fitted(self, leaves: Sequence[Any]) -> Leaves:
         items = list(leaves)
@@ -110,7 +108,10 @@ def empty(shape: Sequence[Any], like: Layout, arguments: Sequence[torch.Tensor])
     return torch.empty_permuted(shape, like.order, dtype=torch_dtype(like), device=device)
 
 
-def on_gpu(variant_for: Callable[[Layouts], Variant], leaves: Leaves, out: Any = None) -> Any:
-    from einkern.interop.cuda.calls import run_on_gpu
+def device_for(leaves: Sequence[Any]) -> Device:
+    """Where plain tensors and numbers run."""
+    if not any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves):
+        return OPENMP
+    from einkern.interop.pytorch.gpu import gpu_of
 
-    return run_on_gpu(variant_for, *map_leaves(lambda x: x.detach() if torch.is_tensor(x) else x, (leaves, out)))
+    return gpu_of(leaves)

@@ -12,8 +12,9 @@ import numpy as np
 from einkern.errors import DeviceError
 from einkern.ir.dtypes import DTYPES, DType
 from einkern.runtime import records
+from einkern.runtime.cuda import pool
 from einkern.runtime.cuda.driver import DEFAULT_STREAM, Driver, Stream
-from einkern.runtime.cuda.pool import pool_of
+from einkern.runtime.cuda.pool import Block, pool_of
 from einkern.runtime.native import open_capsule, view_at
 
 LEGACY_STREAM = 1  # what both protocols call the default stream
@@ -40,7 +41,7 @@ class DeviceArray:
     _element: DType
     _address: int
     _driver: Driver
-    _stream: Stream  # on which its contents are ready
+    _stream: Stream  # on which its contents are ready: the default one, for all that users hold
     _owner: object
     _writable: bool = True
 
@@ -66,6 +67,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._lend()
         return {
             "version": 3,
             "shape": self.shape,
@@ -83,9 +85,11 @@ class DeviceArray:
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("einkern exports an array where it is; copy it with `ek.to_device`")
-        if stream != _NO_SYNCHRONISATION and stream_named(stream) != self._stream:
+        consumer = self._stream if stream == _NO_SYNCHRONISATION else stream_named(stream)
+        if consumer != self._stream and not self._driver.is_capturing(consumer):
             with self._driver.current():
-                self._driver.order(self._stream, stream_named(stream))
+                self._driver.order(self._stream, consumer)
+        self._lend()
         # NumPy makes the capsule, and keeps the memory alive from C for as long as the consumer needs it.
         capsule = outline(self).__dlpack__()
         record = ctypes.cast(open_capsule(capsule, b"dltensor"), ctypes.POINTER(records.Tensor)).contents
@@ -96,7 +100,7 @@ class DeviceArray:
     def __copy__(self) -> DeviceArray:
         """Those that users hold have no gaps."""
         with self._driver.current():
-            twin = empty(self._element, self.shape, self.strides, self._driver, self._stream)
+            twin = empty(self._element, self.shape, self.strides, self._driver)
             self._driver.copy(twin._address, self._address, self.size * self.itemsize, self._stream)
         return twin
 
@@ -109,6 +113,14 @@ class DeviceArray:
     def __repr__(self) -> str:
         return f"<{self._element}[{','.join(map(str, self.shape))}] on {self.device}>"
 
+    @property
+    def _is_borrowed(self) -> bool:
+        return not isinstance(self._owner, Block)
+
+    def _lend(self) -> None:
+        if isinstance(self._owner, Block):
+            pool_of(self._driver).lend(self._owner)
+
 
 def stream_named(number: int | None) -> Stream:
     return DEFAULT_STREAM if number in (None, LEGACY_STREAM) else number
@@ -119,22 +131,20 @@ def outline(array: DeviceArray) -> Any:
     return view_at(address, array.itemsize, array.shape, array.strides, array._writable, array).view(_Outline)
 
 
-def empty(
-    element: DType, shape: tuple[int, ...], strides: tuple[int, ...], driver: Driver, stream: Stream
-) -> DeviceArray:
-    """`strides` leave no gaps. The driver is current."""
-    block = pool_of(driver).take(math.prod(shape) * element.size, stream)
-    return DeviceArray(shape, strides, element, block.address, driver, stream, block)
+def empty(element: DType, shape: tuple[int, ...], strides: tuple[int, ...], driver: Driver) -> DeviceArray:
+    """`strides` leave no gaps."""
+    block = pool_of(driver).take(pool.size_class(math.prod(shape) * element.size))
+    return DeviceArray(shape, strides, element, block.address, driver, DEFAULT_STREAM, block)
 
 
-def upload(host: np.ndarray[Any, Any], driver: Driver, stream: Stream) -> DeviceArray:
+def upload(host: np.ndarray[Any, Any], driver: Driver) -> DeviceArray:
     """A copy with no gaps, in the memory order of `host`."""
     if not (host.flags.forc and host.dtype.isnative):
         host = host.astype(host.dtype.newbyteorder("="), order="K")
-    with driver.current():
-        array = empty(DTYPES[host.dtype.name], host.shape, host.strides, driver, stream)
-        if host.size:
-            driver.upload(array._address, host.ravel("K").view(np.uint8), stream)
+    array = empty(DTYPES[host.dtype.name], host.shape, host.strides, driver)
+    if host.size:
+        with driver.current():
+            driver.upload(array._address, host.ravel("K").view(np.uint8), DEFAULT_STREAM)
     return array
 
 

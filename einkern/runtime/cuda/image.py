@@ -1,17 +1,28 @@
-"""A program for a GPU as the cache holds it: a cubin, and the launches that make a call."""
+"""A program for a GPU as the cache holds it: its code, and the launches that make a call."""
 
 from __future__ import annotations
 
 import json
 from typing import Any, NamedTuple
 
-from einkern.ir import affine, formulas, traverse
+from einkern.ir import affine, build, formulas, traverse
 from einkern.ir.formulas import Formula
-from einkern.ir.gpu import Parameter, threads_of
+from einkern.ir.gpu import Parameter, versions_of
 from einkern.ir.loops import Buffer, Plan, Repeat, Step
 from einkern.ir.nodes import Symbol
 
 _UNSIGNED = {1: "B", 2: "H", 4: "I", 8: "Q"}  # `struct`'s codes, by size
+
+
+class Code(NamedTuple):
+    """A cubin runs on its own GPU and the later ones of that generation. For all later ones the driver compiles PTX."""
+
+    capability: int
+    cubin: bytes
+    ptx: bytes
+
+    def for_gpu(self, capability: int) -> bytes:
+        return self.cubin if self.cubin and capability // 10 == self.capability // 10 else self.ptx
 
 
 class Launch(NamedTuple):
@@ -30,7 +41,7 @@ class Launch(NamedTuple):
 
 
 class Rounds(NamedTuple):
-    """Runs `steps` `times` times, counting in a new last cell, but only while the byte at `running` is set."""
+    """Runs `steps` `times` times, counting in a new last cell, but they do nothing once the byte at `running` is 0."""
 
     times: Formula
     steps: list[Launch | Rounds]
@@ -38,7 +49,7 @@ class Rounds(NamedTuple):
 
 
 class GpuImage(NamedTuple):
-    code: bytes
+    code: Code
     slots: int
     prepare: list[Launch | Rounds]
     steps: list[Launch | Rounds]
@@ -47,7 +58,7 @@ class GpuImage(NamedTuple):
     hazards: tuple[tuple[int, int, bool], ...]  # the items of `Plan.hazards`
 
     @staticmethod
-    def of(plan: Plan, code: bytes) -> GpuImage:
+    def of(plan: Plan, code: Code) -> GpuImage:
         cells: list[object] = [*range(plan.arrays), *plan.symbols, "workspace", "frozen"]
         hazards = tuple((*pair, same_view) for pair, same_view in plan.hazards.items())
         prepare, steps = _launches(plan.prepare, cells), _launches(plan.steps, cells)
@@ -55,13 +66,15 @@ class GpuImage(NamedTuple):
         return GpuImage(code, slots, prepare, steps, workspace, plan.frozen_bytes, hazards)
 
     def to_bytes(self) -> bytes:
-        """A line of JSON, then the code."""
-        return json.dumps(self[1:]).encode() + b"\n" + self.code
+        """A line of JSON, the cubin, then the PTX."""
+        capability, cubin, ptx = self.code
+        return json.dumps([capability, len(cubin), *self[1:]]).encode() + b"\n" + cubin + ptx
 
     @staticmethod
     def from_bytes(payload: bytes) -> GpuImage:
-        line, _, code = payload.partition(b"\n")
-        slots, prepare, steps, workspace, frozen, hazards = json.loads(line)
+        line, _, both = payload.partition(b"\n")
+        capability, cut, slots, prepare, steps, workspace, frozen, hazards = json.loads(line)
+        code = Code(capability, both[:cut], both[cut:])
         return GpuImage(code, slots, _parse(prepare), _parse(steps), workspace, frozen, tuple(map(tuple, hazards)))
 
 
@@ -87,12 +100,13 @@ def _launches(steps: tuple[Step, ...], cells: list[object]) -> list[Launch | Rou
             launches.append(
                 Rounds(times, _launches(step.steps, [*cells, step.symbol]), step.running and source(step.running)[1])
             )
-        else:
-            threads = threads_of(step)
+            continue
+        for name, threads in versions_of(step).items():
             letters, parameters = zip(*(source(step.arguments.get(p, p)) for p in threads.parameters), strict=True)
-            extent = affine.extent(traverse.replace(affine.index(step.task.extent), step.arguments))
-            blocks, size = formulas.spell(extent, cells), affine.greatest(threads.axis.extent)
-            launches.append(Launch(step.name, blocks, size, "".join(letters), list(parameters), step.copies))
+            count = build.where(threads.serves, affine.index(threads.block.extent), affine.index(0))
+            blocks = formulas.spell(affine.extent(traverse.replace(count, step.arguments)), cells)
+            size = affine.greatest(threads.axis.extent)
+            launches.append(Launch(name, blocks, size, "".join(letters), list(parameters), step.copies))
     return launches
 
 

@@ -1,24 +1,30 @@
-"""Device memory that is kept for reuse, because `cuMemFree` waits for the whole device.
+"""The memory of einkern's own arrays, kept for reuse because `cuMemFree` waits for the whole device.
 
-A block returns to the stream that it was taken for. Whatever gets it next runs after its last use, on that stream.
+It all belongs to the default stream: whatever gets a block next runs there, after its last use.
 """
 
 import functools
-import threading
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypeVar
 
-from einkern.runtime.cuda.driver import PER_THREAD_STREAM, Driver, OutOfMemoryError, Stream
+from einkern.runtime.cuda.driver import Driver, OutOfMemoryError
+
+T = TypeVar("T")
 
 _SMALLEST = 512
+_MOST_RETURNED, _MOST_RETURNED_BYTES = 256, 256 << 20  # that are worth a wait for the device
 
 
 class Block:
-    def __init__(self, address: int, shelf: list[int]) -> None:
-        self.address, self._shelf = address, shelf
+    __slots__ = ("address", "place", "shelf")
+
+    def __init__(self, place: tuple[int, int], shelf: list[tuple[int, int]]) -> None:
+        self.address, self.place, self.shelf = place[0], place, shelf  # a place is an address and a size
 
     def __del__(self) -> None:
-        self._shelf.append(self.address)
+        self.shelf.append(self.place)
 
 
 class Pool:
@@ -26,24 +32,50 @@ class Pool:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._shelves: dict[Hashable, list[int]] = defaultdict(list)
+        self._shelves: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._returned: list[tuple[int, int]] = []  # other streams may still be using these
 
-    def take(self, size: int, stream: Stream) -> Block:
-        size = size_class(size)
-        shelf = self._shelves[size, stream, stream == PER_THREAD_STREAM and threading.get_ident()]
-        if address := _pop(shelf):
-            return Block(address, shelf)
+    def take(self, size: int) -> Block:
+        """`size` is a `size_class`."""
+        shelf = self._shelves[size]
         try:
-            return Block(self._driver.allocate(size), shelf)
-        except OutOfMemoryError:
-            self.release()
-        return Block(self._driver.allocate(size), shelf)
+            return Block(shelf.pop(), shelf)
+        except IndexError:
+            pass
+        with self._driver.current():
+            self._driver.let_go()
+            returned = [size for _, size in self._returned]
+            if len(returned) >= _MOST_RETURNED or sum(returned) >= _MOST_RETURNED_BYTES:
+                self._take_back()
+            try:
+                place = next(_drain(shelf), None) or (self._driver.allocate(size), size)
+            except OutOfMemoryError:
+                self.release()
+                place = self._driver.allocate(size), size
+        return Block(place, shelf)
+
+    def new(self, size: int) -> Block:
+        """Memory that no stream has used, and that any may. This never waits, so a capture allows it."""
+        with self._driver.current():
+            return Block((self._driver.allocate(size), size), self._returned)
+
+    def lend(self, block: Block) -> None:
+        """Another library may use it on any stream, and drop it while that work is still queued."""
+        block.shelf = self._returned
 
     def release(self) -> None:
         """Gives back to the driver all that is not in use."""
-        for shelf in list(self._shelves.values()):
-            while address := _pop(shelf):
-                self._driver.free(address)
+        with self._driver.current():
+            self._take_back()
+            for shelf in list(self._shelves.values()):
+                for address, _ in _drain(shelf):
+                    self._driver.free(address)
+
+    def _take_back(self) -> None:
+        places = list(_drain(self._returned))
+        self._driver.wait()
+        for place in places:
+            self._shelves[place[1]].append(place)
 
 
 @functools.cache
@@ -57,8 +89,7 @@ def size_class(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
-def _pop(shelf: list[int]) -> int | None:
-    try:
-        return shelf.pop()
-    except IndexError:
-        return None
+def _drain(items: list[T]) -> Iterator[T]:
+    with suppress(IndexError):
+        while True:
+            yield items.pop()

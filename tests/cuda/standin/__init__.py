@@ -2,7 +2,9 @@
 
 - include/ makes CUDA C plain C++.
 - machine.cpp runs each thread as a fiber, and checks bounds, alignment, races, and reads of unwritten memory.
+- streams.cpp queues work, runs it as late as it may, and enforces the rules of capture.
 - driver.cpp is the driver API, so that the real cuda-bindings and PyCUDA are what einkern talks to.
+- runtime.cpp is the runtime API, for a CUDA build of PyTorch.
 
 It shows that kernels are right by CUDA's rules. It says nothing about speed, or about NVIDIA's own arithmetic.
 """
@@ -34,8 +36,14 @@ class StandIn:
         if not self.path.exists():
             _build_driver(self.path)
         self._library = ctypes.CDLL(str(self.path))
-        self._library.standin_take_log.restype = ctypes.c_char_p
+        self._library.standin_take_log.restype = self._library.standin_reset.restype = ctypes.c_char_p
         self._library.standin_set_free_bytes.restype = ctypes.c_size_t
+
+    def serve_pytorch(self):
+        """Before PyTorch is imported, whose calls of libcudart then come here."""
+        library = self.folder / "libcudart_standin.so"
+        _run("g++", "-fPIC", "-shared", f"-I{_include()}", HERE / "runtime.cpp", self.path, "-o", library)
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
     def replace_nvrtc(self, monkeypatch):
         monkeypatch.setenv("EINKERN_CACHE_DIR", str(self.folder))
@@ -47,24 +55,42 @@ class StandIn:
         if not library.exists():
             _run("g++", *_KERNEL_FLAGS, "-xc++", "-", "-xnone", self.path, "-lm", "-lc", "-lgcc", "-o", library,
                  text="\n".join([source, *entries]))  # fmt: skip
-        return f"standin:{library}\0".encode()
+        return f"standin:{library}\0".encode(), f"standin ptx:{library}\0".encode()
 
     def take_log(self):
         """The calls since the last time, as lines such as "launch STREAM" and "order EARLIER LATER"."""
         return self._library.standin_take_log().decode().splitlines()
 
-    def clear_fault(self):
-        self._library.standin_clear_fault()
+    def reset(self):
+        """Runs all that is queued. Returns the fault, if there has been one, and forgets it."""
+        return self._library.standin_reset().decode()
+
+    def number(self, stream):
+        """What the log calls it."""
+        return self._library.standin_stream_number(ctypes.c_void_p(stream))
+
+    def poison(self, address, size, after=None):
+        """Makes memory as if unwritten: at once, or after what is now on a stream."""
+        pointers = map(ctypes.c_void_p, (address, size, int(after is not None), after))
+        self._library.standin_poison(*pointers)
+
+    def set_idle(self, is_idle):
+        """Launches then do nothing, and take no time."""
+        self._library.standin_set_idle(is_idle)
 
     def set_free_bytes(self, count):
         """Returns how many were free."""
         return self._library.standin_set_free_bytes(ctypes.c_size_t(count))
 
 
-def _build_driver(path):
+def _include():
     import nvidia.cu13
 
-    include = Path(nvidia.cu13.__path__[0], "include")
+    return Path(nvidia.cu13.__path__[0], "include")
+
+
+def _build_driver(path):
+    include = _include()
     declared = _run("gcc", "-E", "-P", f"-I{include}", "-xc", "-", text="#include <cuda.h>")
     names = {
         *re.findall(r"CUresult\s+(cu[A-Z]\w+)", declared),
@@ -73,10 +99,13 @@ def _build_driver(path):
         "cuProfilerStop",
     }
     unsupported = "\n".join(f"__attribute__((weak)) int {name}() {{ return 801; }}" for name in sorted(names))
-    _run("gcc", "-fPIC", "-c", "-xc", "-", "-o", path.with_suffix(".o"), text=unsupported)
-    _run("g++", "-std=c++17", "-O2", "-fPIC", "-shared", f"-I{include}", "-U_FORTIFY_SOURCE", "-fcf-protection=none",
-         "-fno-semantic-interposition", "-Wno-deprecated-declarations", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1",
-         HERE / "machine.cpp", HERE / "driver.cpp", path.with_suffix(".o"), "-ldl", "-o", path)  # fmt: skip
+    flags = ["-fPIC", "-c", f"-I{include}", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-semantic-interposition"]
+    levels = {"machine": "-O2", "streams": "-O0", "driver": "-O0"}
+    objects = [path.with_name(f"{name}.o") for name in ("unsupported", *levels)]
+    _run("gcc", *flags, "-xc", "-", "-o", objects[0], text=unsupported)
+    for (name, level), made in zip(levels.items(), objects[1:], strict=True):
+        _run("g++", "-std=c++17", level, *flags, "-Wno-deprecated-declarations", HERE / f"{name}.cpp", "-o", made)
+    _run("g++", "-shared", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1", *objects, "-ldl", "-o", path)
 
 
 def _run(*command, text=""):

@@ -195,6 +195,9 @@ void standin_exchange(void* value, int size, int distance) {
   standin_converge();
 }
 
+// It must follow plain writes as a read must. No other atomic access races with it.
+void standin_atomic(const void* address, int size) { check(address, size, size, false); }
+
 void standin_require(bool condition, const char* otherwise) {
   if (!condition) fail(otherwise);
 }

@@ -10,6 +10,7 @@ void standin_sync_block();
 void standin_sync_warp();
 void standin_converge();  // the whole warp must get here, but that orders no memory
 void standin_exchange(void* value, int size, int distance);
+void standin_atomic(const void* address, int size);
 void standin_require(bool condition, const char* otherwise);
 
 #define UNARY(name) float name##f(float); double name(double);
@@ -43,6 +44,16 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   standin_exchange(&value, sizeof value, distance);
   return value;
 }
+
+template <typename T> __attribute__((no_sanitize("thread"))) void standin_update(T* to, T value) {
+  standin_atomic(to, sizeof value);
+  *to = value;
+}
+
+template <typename T> __attribute__((no_sanitize("thread"))) T standin_peek(T* at) { return standin_atomic(at, sizeof *at), *at; }
+template <typename T> void atomicAdd(T* to, T value) { standin_update(to, T((unsigned long long)standin_peek(to) + value)); }
+template <typename T> void atomicMin(T* to, T value) { standin_update(to, standin_peek(to) < value ? standin_peek(to) : value); }
+template <typename T> void atomicMax(T* to, T value) { standin_update(to, standin_peek(to) > value ? standin_peek(to) : value); }
 
 // How the driver finds a module's shared memory, and calls a kernel on its packed parameters.
 

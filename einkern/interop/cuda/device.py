@@ -1,0 +1,189 @@
+"""A GPU as the device that a launcher runs on."""
+
+import operator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from einkern.errors import DeviceError
+from einkern.interop.cuda.libraries import Library, Maker
+from einkern.ir.dtypes import UINT8
+from einkern.ir.gpu import VECTOR_BYTES, GpuTarget
+from einkern.jit import sources
+from einkern.jit.arguments import Launch, Leaves, admit
+from einkern.jit.launcher import Device, Hazards
+from einkern.jit.layout import Layout, Layouts, NumpyArray
+from einkern.jit.op import Op
+from einkern.jit.variant import Variant
+from einkern.language.checks import PASSED
+from einkern.language.sites import error
+from einkern.runtime.cuda import arrays
+from einkern.runtime.cuda.arrays import DeviceArray
+from einkern.runtime.cuda.driver import Driver, Stream
+from einkern.runtime.cuda.executable import GpuExecutable, Queue, assertion
+from einkern.runtime.cuda.image import GpuImage
+
+_UNKNOWN = 918273645  # stands for the number at fault, in a message that is written before the run
+
+
+@Op
+def _copy(array: Any) -> Any:
+    return array
+
+
+class Gpu(Device):
+    """Its items are numbers and views. All those name the call's stream, and the one at `model` its allocator."""
+
+    def __init__(self, driver: Driver, library: Library, model: int) -> None:
+        self.driver, self._library, self._model = driver, library, model
+
+    @property
+    def address(self) -> Callable[[Any], int]:
+        return operator.attrgetter("_address")
+
+    @property
+    def stream(self) -> Callable[[Any], Stream]:
+        return operator.attrgetter("_stream")
+
+    def maker(self, layout: Layout) -> Maker:
+        return self._library.maker(layout, self.driver)
+
+    def view(self, item: Any) -> DeviceArray | None:
+        """None for what is on the host."""
+        return item if isinstance(item, DeviceArray) else None
+
+    def require(self, items: Leaves, inputs: int) -> None:
+        for position, item in enumerate(items):
+            require_on(self.driver, item, self.view(item), is_output=position >= inputs)
+
+    def outline(self, item: Any) -> NumpyArray | None:
+        view = self.view(item)
+        return arrays.outline(view).view(view.dtype) if view else None
+
+    def empty(self, layout: Layout, beside: Any) -> Any:
+        return self.maker(layout)(beside)
+
+    def copy(self, source: Any, output: Any) -> None:
+        read, written = (layout_of_view(view) for view in map(self.view, (source, output)) if view)
+        variant = _copy._parse((source,), {})[0].variant((read,))
+        launch, _ = type(self)(self.driver, self._library, 1).bind(variant, (written,), (source, output), False)
+        launch((source, output))
+
+    def bind(self, variant: Variant, results: Layouts, given: Leaves, unwraps: bool) -> tuple[Launch, Hazards]:
+        driver, count, inputs, views = self.driver, len(given), len(variant.arguments), list(map(self.view, given))
+        self.require(given, inputs)
+        slots = [*enumerate(views[:inputs]), *enumerate(views[inputs:], variant.first_output_slot)]
+        by_value = [slot for slot, view in slots if not view]
+        unaligned = [slot for slot, view in slots if view and view.ndim and view._address % VECTOR_BYTES]
+        target = GpuTarget(driver.capability, tuple(by_value), tuple(unaligned))
+
+        def link() -> GpuExecutable:
+            image = GpuImage.from_bytes(sources.build(variant, results, target)[1])
+            return GpuExecutable(image, inputs, variant.frozen, driver)
+
+        executable = sources.load(variant, results, (target, driver), link)
+        pairs = list(zip(variant.arguments + results, views, strict=False))
+        strides = [step for layout, view in pairs if view for step in layout.run_time_strides(view)]
+        queue = Queue(executable, len(results), [*variant.sizes.values(), *strides], checks=len(variant.checks))
+        makers = [self.maker(layout) for layout in results] if count == inputs else []
+        workspace = self.maker(Layout.dense(UINT8, (queue.workspace_bytes,))) if queue.workspace_bytes else None
+        address, stream_of, model = self.address, self.stream, self._model
+        readers = [
+            address if view else _bits_of(item, layout) for (layout, view), item in zip(pairs, given, strict=True)
+        ]
+        outcomes = _Outcomes(variant, driver) if variant.checks else None
+
+        def launch(items: Leaves) -> Any:
+            beside = items[model]
+            made = [make(beside) for make in makers]
+            cells = [*map(operator.call, readers, items), *map(address, made)]
+            if workspace:
+                cells.append(address(memory := workspace(beside)))  # noqa: F841, as it must outlive the launches
+            queue(cells, stream := stream_of(beside))
+            if outcomes:
+                return *made, *outcomes.read(cells[-1], stream)
+            return made[0] if unwraps else made
+
+        return launch, executable.image.hazards
+
+
+class _Outcomes:
+    """Of a variant's checks. A CUDA graph cannot wait for them, so there a failed one is an assertion on the GPU."""
+
+    def __init__(self, variant: Variant, driver: Driver) -> None:
+        self._name, self._checks, self._driver = variant.name, variant.run_time_checks, driver
+        self._assertions: list[Queue] = []
+
+    def read(self, address: int, stream: Stream) -> Sequence[int]:
+        driver, found = self._driver, np.full(len(self._checks), PASSED, np.int64)
+        with driver.current():
+            if not driver.is_capturing(stream):
+                driver.download(found.view(np.uint8), address, stream)
+                return list(found)
+        self._assertions = self._assertions or [
+            assertion(driver, PASSED, check.explain(_UNKNOWN).replace(str(_UNKNOWN), "?"), file, self._name, line)
+            for check in self._checks
+            for file, line in [check.site]
+        ]
+        for position, queue in enumerate(self._assertions):
+            queue([address + 8 * position], stream)
+        return list(found)
+
+
+@contextmanager
+def visiting(views: Sequence[DeviceArray], others: set[Stream], driver: Driver, stream: Stream) -> Iterator[None]:
+    """Round work on `stream` that uses arrays which other streams make, read or free.
+
+    Each of those waits in turn, and the arrays live until the work has run. A captured graph runs at a time of its
+    owner's choosing, so neither applies there.
+    """
+    with driver.current():
+        is_queued = not driver.is_capturing(stream)
+        others = {*others, *(view._stream for view in views)} - {stream} if is_queued else set()
+        for other in others:
+            driver.order(other, stream)
+    try:
+        yield
+    finally:
+        with driver.current():
+            for other in others:
+                driver.order(stream, other)
+            if is_queued and (borrowed := [view for view in views if view._is_borrowed]):
+                driver.hold(borrowed, stream)
+
+
+def require_on(driver: Driver, item: Any, view: DeviceArray | None, is_output: bool = False) -> None:
+    """Numbers and 0-d arrays may stay on the host: they become parameters of the kernels."""
+    name = f"cuda:{driver.ordinal}"
+    if not view:
+        if is_output or np.ndim(item):
+            what = "`out`" if is_output else "an argument"
+            problem = f'{what} is on the CPU and other arrays are on {name}; use `ek.to_device(array, "{name}")`'
+            raise error(DeviceError, problem)
+    elif view.device != name:
+        raise error(DeviceError, f"the arrays are on {name} and {view.device}; move them to one with `ek.to_device`")
+    elif view._driver is not driver:
+        raise error(
+            DeviceError,
+            "a GPUArray and another kind of array are in different CUDA contexts;"
+            " make PyCUDA use the shared one with `import pycuda.autoprimaryctx`",
+        )
+    elif any(number % view.itemsize for number in (view._address, *view.strides)):
+        raise error(DeviceError, f"a GPU cannot address {view}, whose elements are misaligned; pass a copy")
+
+
+def layout_of_view(view: DeviceArray) -> Layout:
+    return Layout.strided(view._element, view.shape, [stride // view.itemsize for stride in view.strides])
+
+
+def _bits_of(item: Any, layout: Layout) -> Callable[[Any], int]:
+    """It reads items like this one, which is on the host."""
+    if isinstance(item, int):
+        return int
+    if isinstance(item, float) and layout.dtype.size == 8:
+        pack = struct.Struct("<d").pack
+        return lambda number: int.from_bytes(pack(number), "little")
+    return lambda item: int(np.asarray(admit(item), layout.dtype.numpy).view(f"u{layout.dtype.size}"))

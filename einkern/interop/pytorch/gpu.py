@@ -1,0 +1,69 @@
+"""CUDA tensors. A call runs on PyTorch's current stream, and takes all of its memory from PyTorch's allocator."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from einkern.interop.cuda.device import Gpu, require_on, visiting
+from einkern.interop.cuda.libraries import OWN, Maker, library_of
+from einkern.interop.pytorch.memory import torch_dtype
+from einkern.interop.releases import OLDEST_TORCH, private_parts_of
+from einkern.jit.arguments import Leaves
+from einkern.jit.layout import Layout, dense_strides
+from einkern.language.operands import element_type
+from einkern.runtime.cuda.arrays import DeviceArray
+from einkern.runtime.cuda.driver import DEFAULT_STREAM, Stream, primary_driver
+
+with private_parts_of(torch, OLDEST_TORCH):
+    current_stream: Callable[[int], Stream] = torch._C._cuda_getCurrentRawStream
+
+
+class _TensorGpu(Gpu):
+    """Its items are numbers and tensors."""
+
+    @property
+    def address(self) -> Callable[[Any], int]:
+        return torch.Tensor.data_ptr
+
+    @property
+    def stream(self) -> Callable[[Any], Stream]:
+        ordinal = self.driver.ordinal
+        return lambda _: current_stream(ordinal)
+
+    def maker(self, layout: Layout) -> Maker:
+        shape, strides = layout.shape, dense_strides(layout.shape, layout.order)
+        device = torch.device("cuda", self.driver.ordinal)
+        empty = functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(layout), device=device)
+        return lambda _: empty()
+
+    def view(self, item: Any) -> DeviceArray | None:
+        if not (isinstance(item, torch.Tensor) and item.is_cuda):
+            return None
+        element, driver = element_type(item.dtype), primary_driver(item.get_device())
+        strides = tuple([step * element.size for step in item.stride()])
+        return DeviceArray(tuple(item.shape), strides, element, item.data_ptr(), driver, DEFAULT_STREAM, item)
+
+
+def gpu_of(leaves: Sequence[Any]) -> Gpu:
+    model = next(leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_cuda)
+    return _TensorGpu(primary_driver(model.get_device()), OWN, 0)
+
+
+@contextmanager
+def as_tensors(leaves: Leaves, visitors: Sequence[int], copies: bool) -> Iterator[Leaves]:
+    """`leaves`, with tensors for other libraries' arrays at `visitors`. Those are safe to use within the block."""
+    driver = primary_driver(library_of(leaves[visitors[0]]).driver(leaves[visitors[0]]).ordinal)
+    stream, items, views = current_stream(driver.ordinal), list(leaves), []
+    for at in visitors:
+        library = library_of(leaves[at])
+        views.append(library.view(leaves[at], library.driver(leaves[at]), stream))
+        require_on(driver, leaves[at], views[-1])
+    with visiting(views, set(), driver, stream):
+        for at, view in zip(visitors, views, strict=True):
+            tensor = from_dlpack(view.__dlpack__(stream=-1))
+            items[at] = tensor.clone() if copies else tensor
+        yield tuple(items)
