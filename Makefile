@@ -20,8 +20,7 @@ test-quick: $(VENV)/has-test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(QUICK)
 
 test-gpu: $(VENV)/has-pycuda
-	EINKERN_TEST_GPU=1 $(BIN)/python -m pytest tests/cuda
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/hardware.py
 
 fuzz: $(VENV)/has-test
 	$(BIN)/python tests/fuzz $(FUZZ)

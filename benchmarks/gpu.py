@@ -1,77 +1,124 @@
-"""Times the workloads on a GPU, beside PyTorch eager and `torch.compile`, and checks them against PyTorch in float64.
+"""Races einkern on a GPU against PyTorch eager and Inductor. For a product, eager is cuBLAS.
 
-It needs a CUDA build of PyTorch. Each figure is the median over batches of calls, so it includes the cost of launching.
+It needs a CUDA build of PyTorch. A result is first checked against PyTorch in float64, on the device. A time is the
+median over batches of calls, so it includes the cost of launching. The bandwidth is the bytes of the arguments and
+results over that time, as a share of what a plain copy reaches.
 """
 
-import argparse
+import contextlib
 import statistics
 import sys
 import time
+import warnings
+from collections.abc import Callable
 
+import gpu_cases
+import report
+import runner
 import torch
-from workloads import suite
+from irregular_cases import Case
+from irregular_ops import with_gradients
 
 import einkern as ek
 
-BATCHES, CALLS = 7, 20
-TOLERANCE = 1e-3  # as a share of the largest element
+BATCHES, BATCH_SECONDS = 7, 0.02
+WITH_INDUCTOR = ("vendor", "fused", "custom", "memory", "products")  # the others' twins branch on their data
+HEADER = ["Workload", "einkern, ms", "eager, ms", "Inductor, ms", "Over eager", "Over Inductor", "Bandwidth", "Error"]
+
+Call = Callable[[], list[torch.Tensor]]
 
 
-def milliseconds(step, device):
-    samples = []
-    for _ in range(BATCHES + 1):
+def seconds_of(calls: dict[str, Call], device: torch.device) -> dict[str, float]:
+    def batch(call: Call, count: int) -> float:
         start = time.perf_counter()
-        for _ in range(CALLS):
-            step()
+        for _ in range(count):
+            call()
         torch.get_device_module(device).synchronize()
-        samples.append((time.perf_counter() - start) / CALLS * 1e3)
-    return statistics.median(samples[1:])
+        return (time.perf_counter() - start) / count
+
+    for call in calls.values():
+        batch(call, 2)
+    counts = {name: max(int(BATCH_SECONDS / batch(call, 2)), 1) for name, call in calls.items()}
+    turns = [{name: batch(call, counts[name]) for name, call in calls.items()} for _ in range(BATCHES)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
 
 
-def step_of(function, workload, device, dtype=torch.float32):
-    """A call that gives the output, and the gradients if the workload has them."""
-    inputs = [torch.tensor(x, dtype=dtype, device=device, requires_grad=workload.backward) for x in workload.inputs()]
-    if not workload.backward:
-        return lambda: [function(*inputs)]
-    shape = function(*inputs).shape
-    cotangent = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    return lambda: [out := function(*inputs), *torch.autograd.grad(out, inputs, cotangent)]
+def copy_rate(device: torch.device, size: int) -> float:
+    """Bytes read and written in a second."""
+    source, target = (torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(2))
+    return 2 * size / seconds_of({"copy": lambda: [target.copy_(source)]}, device)["copy"]
 
 
-def error_of(step, reference):
-    pairs = zip(step(), reference(), strict=True)
-    return max(float(((found - wanted).abs().max() / wanted.abs().max()).detach()) for found, wanted in pairs)
+def race(case: Case, device: torch.device, compiles: bool, makes_tensors: bool) -> tuple[dict[str, float], int, float]:
+    """The seconds of each contender, the bytes that go in and come out, and einkern's error."""
+
+    def moved(dtype: torch.dtype | None = None) -> list:
+        def move(x: torch.Tensor) -> torch.Tensor:
+            return x.detach().to(device, dtype if x.is_floating_point() else None).requires_grad_(x.requires_grad)
+
+        return [move(x) if torch.is_tensor(x) else x for x in made]
+
+    def theirs(*arguments):
+        with device if makes_tensors else contextlib.nullcontext():
+            return case.theirs(*arguments)
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = case.precision is not None
+    made = case.make()
+    arguments = moved()
+    sample = theirs(*arguments)
+    cotangent = torch.randn(sample.shape).bfloat16().to(sample)  # exact in every type of float
+    functions = {"einkern": ek.op(lambda *a: case.ours(*a), precision=case.precision), "eager": theirs}
+    functions |= {"Inductor": torch.compile(case.theirs)} if compiles else {}
+    calls = {name: with_gradients(function, arguments, cotangent) for name, function in functions.items()}
+    results = calls["einkern"]()
+    pairs = zip(results, with_gradients(theirs, moved(torch.float64), cotangent)(), strict=True)
+    error = max(float((got.double() - want).norm() / want.double().norm().clamp(min=1e-30)) for got, want in pairs)
+    if not error <= case.tolerance:
+        raise ValueError(f"einkern differs from PyTorch by {error:.1e}")
+    return seconds_of(calls, device), sum(x.nbytes for x in (*arguments, *results) if torch.is_tensor(x)), error
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads or groups; all by default")
+def main() -> str | None:
+    parser = runner.parser_for(__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="tiny shapes, to try the script")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument("--no-compile", action="store_true", help="leave out Inductor, which is slow to start")
     options = parser.parse_args()
-    device = torch.device(options.device)
+    device, groups = torch.device(options.device), gpu_cases.suite(options.small)
+    chosen = runner.select(parser, options.names, {name: group for group in groups for name in groups[group]})
     if not torch.get_device_module(device).is_available():
         parser.error("PyTorch sees no GPU; this needs one, and a CUDA build of PyTorch")
-    chosen = [w for w in suite(options.small) if not options.names or {w.name, w.group} & set(options.names)]
-    if not chosen:
-        parser.error(f"no workload or group is called {' or '.join(options.names)}")
-    torch.backends.cudnn.allow_tf32 = False  # einkern keeps all of float32's bits, so its peers must too
+    warnings.filterwarnings("ignore", "Sparse CSR")
     torch.backends.cudnn.benchmark = True
-
-    print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, PyTorch {torch.__version__}")
-    print(f"{'ms a call':24} {'einkern':>9} {'eager':>9} {'compile':>9} {'error':>8}")
-    wrong = []
-    for workload in chosen:
-        torch.compiler.reset()
-        functions = [ek.op(workload.ours), workload.theirs]
-        functions += [] if options.no_compile else [torch.compile(workload.theirs)]
-        steps = [step_of(function, workload, device) for function in functions]
-        error = error_of(steps[0], step_of(workload.theirs, workload, device, torch.float64))
-        times = " ".join(f"{milliseconds(step, device):9.4f}" for step in steps)
-        print(f"{workload.name:24} {times:29} {error:8.0e}", flush=True)
-        wrong += [] if error < TOLERANCE else [workload.name]
-    return f"these differ from PyTorch: {', '.join(wrong)}" if wrong else 0
+    rate, failed = copy_rate(device, 1 << (16 if options.small else 30)), []
+    print(f"A copy moves {rate / 1e9:,.0f} GB/s.\n\n{report.table(HEADER, [])}")
+    for group, cases in groups.items():
+        ratios: dict[str, list[float]] = {"eager": [], "Inductor": []}
+        for name in filter(cases.__contains__, chosen):
+            try:
+                compiles = group in WITH_INDUCTOR and not options.no_compile
+                seconds, size, error = race(cases[name], device, compiles, makes_tensors=group not in WITH_INDUCTOR)
+            except Exception as problem:
+                failed.append(name)
+                print(
+                    f"| {name} | FAILED: {type(problem).__name__}: {' '.join(str(problem).split())[:300]} |", flush=True
+                )
+                continue
+            for peer in ratios.keys() & seconds.keys():
+                ratios[peer].append(seconds[peer] / seconds["einkern"])
+            cells = [report.milliseconds(seconds[who]) if who in seconds else "" for who in ("einkern", *ratios)]
+            cells += [f"{report.figure(ratios[peer][-1])}x" if peer in seconds else "" for peer in ratios]
+            print(
+                f"| {name} | {' | '.join(cells)} | {size / seconds['einkern'] / rate:.0%} | {error:.0e} |", flush=True
+            )
+        if ratios["eager"]:
+            means = [
+                f"**{report.figure(statistics.geometric_mean(each))}x**" if each else "" for each in ratios.values()
+            ]
+            print(f"| **{group}** | | | | {' | '.join(means)} | | |", flush=True)
+    return f"these failed: {', '.join(failed)}" if failed else None
 
 
 if __name__ == "__main__":

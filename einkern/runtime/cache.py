@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
-import platformdirs
 
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.target import Target
@@ -27,7 +26,11 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("EINKERN_CACHE_DIR") or platformdirs.user_cache_dir("einkern")))
+    if chosen := os.environ.get("EINKERN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    import platformdirs
+
+    return platformdirs.user_cache_path("einkern")
 
 
 def key_for(content: bytes, target: Target | GpuTarget) -> str:

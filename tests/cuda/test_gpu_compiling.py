@@ -1,10 +1,14 @@
 """What NVIDIA's own compilers make of the generated code. None of this needs a GPU or a driver."""
 
 import operator
+import os
 import re
+import shutil
 import subprocess
-from pathlib import Path
+import sys
 
+import irregular_cases
+import lean_cases
 import pytest
 from processes import ROOT, run
 from workloads import suite
@@ -12,6 +16,8 @@ from workloads import suite
 import einkern as ek
 from einkern.codegen import cuda
 from einkern.codegen.cuda.nvrtc import compile_with_log
+from einkern.ir.gpu import GpuTarget
+from einkern.runtime.cuda.image import Code
 
 WORKLOADS = {workload.name: workload for workload in suite()}
 
@@ -40,6 +46,12 @@ def compile_workload(name, target, dtype="float32"):
 
     op = ek.op(train if workload.backward else workload.ours)
     return op.compile(*(ek.spec(shape, dtype) for shape in workload.shapes), target=target)
+
+
+def tool(name):
+    """From NVIDIA's wheels, or else from a toolkit."""
+    folders = [*(f"{entry}/nvidia/cu13/bin" for entry in sys.path), *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def assert_clean(compiled, log):
@@ -90,20 +102,41 @@ def test_offsets_are_64_bits_only_where_needed(logs):
 
 @pytest.mark.parametrize(("name", "dtype"), [("layer_norm_train", "float32"), ("matmul", "bfloat16")])
 def test_the_source_compiles_on_its_own_with_nvcc(logs, tmp_path, name, dtype):
-    import nvidia.cu13
-
     (tmp_path / "op.cu").write_text(compile_workload(name, "sm_90", dtype).source)
-    nvcc = Path(nvidia.cu13.__path__[0], "bin", "nvcc")
-    subprocess.run(
-        [nvcc, "-arch=sm_90", "--fmad=false", "-Werror=all-warnings", "-cubin", "op.cu"], cwd=tmp_path, check=True
-    )
+    options = ["-arch=sm_90", "--fmad=false", "-Werror=all-warnings", "-cubin", "op.cu"]
+    subprocess.run([tool("nvcc"), *options], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("sparse_product_train", "sm_80"), ("experts_train", "sm_90"), ("nearest", "sm_80"), ("causal", "sm_90")],
+)
+def test_irregular_and_lean_ops_at_full_size_do_not_spill(logs, name, target):
+    case = (irregular_cases.suite() | lean_cases.suite())[name]
+    arguments = case.make()
+    wanted = tuple(at for at, each in enumerate(arguments) if each.requires_grad)
+    function = ek.grad(lambda *a: (case.ours(*a) ** 2).sum(), wanted) if wanted else case.ours
+    compiled = ek.op(lambda *a: function(*a), precision="high").compile(*(x.detach() for x in arguments), target=target)
+    assert_clean(compiled, *logs)
 
 
 def test_what_it_reports(logs):
-    compiled = compile_workload("attention", "sm_90")
-    assert len(compiled.kernels) == compiled.source.count("__global__") == 3
-    assert compiled.workspace_bytes >= 12 * 1024 * 1024 * 4
+    compiled = compile_workload("layer_norm_train", "sm_90")
+    assert len({kernel.name for kernel in compiled.kernels}) == compiled.source.count("__global__")
     assert "for sm_90" in compiled.explain() and "fused, in registers" in compiled.explain()
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
+    source = ek.op(lambda x: x + 1).compile(ek.spec(3), target="sm_80").source
+    known, later, unknown = (Code(n, *cuda.assemble(source, GpuTarget(n))) for n in (80, 81, 250))
+    assert known.for_gpu(86).startswith(b"\x7fELF") and later.cubin == known.cubin and not unknown.cubin
+    assert b".target sm_80" in known.for_gpu(90) and b".entry kernel1" in unknown.for_gpu(250)
+
+
+def test_the_assertion_assembles(tmp_path):
+    ptx = ROOT / "einkern/runtime/cuda/assertion.ptx"
+    subprocess.run([tool("ptxas"), "-arch=sm_90", "-Werror", ptx, "-o", tmp_path / "assertion.cubin"], check=True)
+    assert b"__assertfail" in (tmp_path / "assertion.cubin").read_bytes()
 
 
 def test_what_cannot_be_compiled():

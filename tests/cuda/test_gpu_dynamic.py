@@ -1,5 +1,7 @@
 """One cubin for every size of a dynamic axis."""
 
+import re
+
 import numpy as np
 import pytest
 from fuzz.checks import check_on_gpu, check_repeated
@@ -99,3 +101,15 @@ def test_random_programs(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_program_that_repeats_itself(seed):
     check_repeated(random_program(seed, dynamic=seed % 2 == 1), run)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, y: x * y + x[0], lambda x, y: ek.nn.softmax(x + y, 1), lambda x, y: (x @ y.T, x.sum(axis=0))]
+)
+def test_rows_of_dynamic_length_take_wide_accesses_where_they_are_aligned(gpu, function):
+    op = ek.op(function, dynamic={"x": (0, 1), "y": (0, 1)})
+    for shape in [(20, 64), (17, 33), (3, 4), (18, 6), (33, 132)]:
+        arguments = whole(*shape), whole(*shape)[::-1].copy()
+        assert_close(run(op, *arguments), op.reference(*arguments))
+    versions = op.compile(*arguments, target="sm_86").source.split("__global__")[1:]
+    assert any("_aligned(" in version and re.search(r"move<4>\(.*&in0", version) for version in versions)

@@ -9,6 +9,8 @@ import torch
 from gpu_checks import assert_close, check, normal, on_gpu, run, whole, with_gradients
 
 import einkern as ek
+from einkern.compiler import costs
+from einkern.compiler.gpu import loops
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -89,6 +91,61 @@ def test_order_with_ties_nan_and_both_zeros(length):
         return found, ek.searchsorted(ek.sort(x[0]), x[1]), ek.nonzero(x, size=30)
 
     check(orders, np.float32([NAN, -NAN, INF, -INF, 0.0, -0.0, 1, -2])[integers(8, 2, length)][:, ::-1])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float64"])
+def test_a_long_row_takes_a_radix_sort_and_a_top_k_its_best_groups(dtype):
+    x = (30 * normal(2, 1100)).round().astype(dtype)
+    x[0, -40:] = np.iinfo(dtype).max if dtype == "int16" else NAN
+    check(lambda x: (ek.argsort(x), ek.top_k(x, 45), ek.top_k(x, 20, largest=False)), x)
+
+
+def test_rows_that_choose_alike_share_tiles():
+    def experts(x, w):
+        r, d, f = ek.indices("r d f")
+        return ek.tensor((r, f), ek.sum(x[r, d] * w[ek.asarray(chosen)[r], d, f], over=d))
+
+    chosen = np.minimum(integers(5, 300), 2)  # the last expert has no rows
+    function, *arguments = with_gradients(experts, normal(300, 32), normal(4, 32, 40))
+    assert check(function, *arguments).compile(*arguments, target="sm_86").explain().count("shared memory") == 3
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_gradient_of_ranges_that_may_overlap(monkeypatch, overlaps):
+    def bags(table, ids, starts, stops):
+        n = ek.index("n", starts.shape[0])
+        e = ek.index("e", start=starts[n], stop=stops[n])
+        return (ek.tensor(n, ek.sum(table[ids[e]], over=e)) ** 2).sum()
+
+    monkeypatch.setattr(costs, "TASK_POINTS", 100)
+    cuts = np.sort(integers(600, 51))
+    check(lambda *a: ek.grad(bags)(*a), whole(90, 4), integers(90, 600), cuts[:-1] // (1 + overlaps), cuts[1:].copy())
+
+
+@pytest.mark.parametrize("steps", [0, 3, 21])
+def test_the_host_runs_ahead_of_a_while_loop_of_large_steps(steps):
+    def halve(x, limit):
+        def inner(c):
+            return ek.while_loop(lambda y: y.max() > c[0].max() / 2, lambda y: y / 2, c[0]), c[1] + 1
+
+        return ek.while_loop(lambda c: c[1] < limit, inner, (x, 0))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loops, "_LAUNCH_POINTS", 0)
+        check(halve, whole(50), np.array(steps))
+
+
+def test_a_subscript_that_is_proved_inside_costs_no_wait(standin):
+    def picks(x, table):
+        order = ek.argsort(x.reshape(-1))
+        return table[order // 4], table[ek.top_k(x, 2)[1].reshape(-1)[order[:3] % 8]], table[x.argmax(axis=1)]
+
+    op, arguments = check(picks, whole(6, 4), whole(6, 3)), on_gpu((whole(6, 4), whole(6, 3)))
+    standin.take_log()
+    op(*arguments)
+    assert not [line for line in standin.take_log() if line.split()[0] == "download"]
+    with pytest.raises(ek.BoundsError):
+        run(op, whole(6, 4), whole(5, 3))
 
 
 def test_lanes_stop_on_their_own_and_a_failed_check_stops_them_all():

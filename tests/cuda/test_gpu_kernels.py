@@ -1,6 +1,7 @@
 """Each kind of kernel, at sizes that take each of its paths. Whole numbers make every order of summing exact."""
 
 import math
+import re
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +10,7 @@ from gpu_checks import check, normal, run, whole, with_gradients
 from workloads import conv
 
 import einkern as ek
-from einkern.compiler.gpu import cooperative, tensor_cores, tiles
+from einkern.compiler.gpu import cooperative, split_reductions, tensor_cores, tiles
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -128,18 +129,46 @@ def test_a_float32_operand_is_not_rounded_for_tensor_cores():
     assert "tensor cores" not in "".join(notes_of(check(lambda a, b: a @ b, a, b), a, b))
 
 
+@pytest.mark.parametrize(("precision", "kind", "error"), [("high", "TF32", 1e-3), ("medium", "bfloat16", 1e-2)])
+def test_tensor_cores_take_float32_at_a_lower_precision(small_gpu, precision, kind, error):
+    op, a, b = ek.op(lambda a, b: (a @ b, b.T @ a.T), precision=precision), normal(70, 45), normal(45, 40)
+    assert all(kind in notes for notes in notes_of(op, a, b))
+    assert "tensor cores" not in op.compile(a, b, target="sm_75").explain()
+    assert error / 20 < np.linalg.norm(run(op, a, b)[0] - a @ b) / np.linalg.norm(a @ b) < error
+    a[3, 7], b[0, 0] = math.inf, math.nan
+    np.testing.assert_array_equal(np.isfinite(run(op, a, b)[0]), np.isfinite(op.reference(a, b)[0]))
+
+
+def test_a_long_sum_on_tensor_cores_is_blocked(small_gpu, monkeypatch):
+    monkeypatch.setattr(split_reductions, "_BLOCKS", 1)
+    a = np.full((16, 12_000), 0.1, "float16")
+    found = run(ek.op(lambda a: a.astype("float32") @ a.astype("float32").T), a)
+    np.testing.assert_allclose(found, 12_000 * float(a[0, 0]) ** 2, rtol=2e-6)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
 def test_transposes(small_gpu, dtype):
     exactly(lambda x, y: x + y.T, whole(24, 40, dtype=dtype), whole(40, 24, dtype=dtype))
 
 
-@pytest.mark.parametrize(("count", "places", "width"), [(300, 1000, 1), (900, 3, 1), (200, 150, 12)])
-def test_scatter(count, places, width):
+@pytest.mark.parametrize(
+    ("count", "places", "width", "dtype", "how"),
+    [
+        (200, 150, 12, "float32", "its terms in order"),
+        (1024, 3, 1, "float64", "its terms in order"),
+        (3000, 1000, 5, "float32", "run:range"),
+        (700, 9000, 1, "float32", "run:range"),
+        (700, 1000, 3, "int32", "atomically"),
+        (9000, 4, 1, "int64", "atomically"),
+    ],
+)
+def test_scatter(count, places, width, dtype, how):
     def scatter(rows, labels):
         n, j = ek.indices("n j")
         return ek.scatter_add((places, width), (labels[n], j), rows[n, j], over=(n, j))
 
-    exactly(scatter, whole(count, width), np.random.default_rng(0).integers(0, places, count))
+    notes = exactly(scatter, whole(count, width, dtype=dtype), np.random.default_rng(0).integers(0, places, count))
+    assert how in notes and "owners" not in notes
 
 
 def test_a_scan_of_independent_elements_is_one_launch():
@@ -157,12 +186,36 @@ def test_a_scan_of_independent_elements_is_one_launch():
         lambda carry, x: ek.sign(ek.cumsum(carry)) + x,
     ],
 )
-def test_scans_whose_elements_mix(step):
-    exactly(
-        lambda first, xs: ek.scan(lambda carry, x: (step(carry, x), ek.sum(carry)), first, xs),
-        whole(400),
-        whole(3, 400),
-    )
+def test_scans_whose_elements_mix_are_one_launch(step):
+    def scan(first, xs):
+        return ek.scan(lambda carry, x: (step(carry, x), ek.sum(carry)), first, xs)
+
+    assert "all 3 steps of the scan run in one launch" in exactly(scan, whole(400), whole(3, 400))
+
+
+def test_nested_scans_are_one_launch_with_a_block_for_each_part_of_the_batch():
+    def warp(costs):
+        def row(above, costs):
+            def cell(left, inputs):
+                return (total := inputs[0] + ek.minimum(left, ek.minimum(inputs[1], inputs[2]))), total
+
+            return ek.scan(cell, above[0], (costs, above, ek.roll(above, 1, 0)))[1], None
+
+        return ek.scan(row, costs[0], costs)[0]
+
+    notes = notes_of(op := check(warp, whole(5, 6, 512), tolerance=0), whole(5, 6, 512))
+    assert re.search(r"^(?!1 )\d+ blocks .* all 5 steps", "\n".join(notes), re.MULTILINE)
+    assert "launched" not in op.compile(whole(5, 6, 512), target="sm_86").explain()
+
+
+def test_a_loop_of_large_steps_is_queued_with_no_wait(standin):
+    op, x = ek.op(lambda x: ek.scan(lambda c, _: (ek.sign(c - c.mean()), None), x, None, length=3)[0]), whole(70_000)
+    check(op, x)
+    assert "launched 3 times" in op.compile(x, target="sm_86").explain()
+    there = ek.to_device(x, "cuda")
+    standin.take_log()
+    op(there)
+    assert {"download 0", "synchronise 0"}.isdisjoint(standin.take_log())
 
 
 def test_what_depends_on_captured_arrays_is_computed_once():

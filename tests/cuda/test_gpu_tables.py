@@ -4,7 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from custom_ops import GALLERY
+from fuzz import irregular_checks
 from fuzz.checks import check_on_gpu
+from fuzz.irregular import irregular_program
+from fuzz.machines import small_gpu
+from fuzz.pairs import pair_program
 from fuzz.writer import random_program
 from gpu_checks import check, with_gradients
 from workloads import suite
@@ -38,3 +42,13 @@ def test_nn_in_narrower_types(number, case):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs(seed):
     check_on_gpu(random_program(seed))
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("write", "compare"), [(pair_program, check_on_gpu), (irregular_program, irregular_checks.check_on_gpu)]
+)
+def test_random_programs_scheduled_as_large_ones(monkeypatch, tmp_path, write, compare, seed):
+    monkeypatch.setenv("EINKERN_CACHE_DIR", str(tmp_path))
+    small_gpu(monkeypatch)
+    compare(write(seed, seed % 5 == 4))

@@ -50,6 +50,7 @@ class Cooperative:
     sizes: Sizes  # of the tile, and of one step of the reduction
     along: bool  # the members of a team are neighbouring lanes
     busy: int  # the threads that there are to keep at work
+    members: int = 0  # of a team, if that is not left to the model
 
     @staticmethod
     def of(nest: Nest, memory: Memory, threads: int = 0) -> "Cooperative":
@@ -64,8 +65,8 @@ class Cooperative:
 
     def options(self) -> list["Cooperative"]:
         """This one, then those with smaller and larger teams."""
-        others = [replace(self, busy=int(self.busy * times)) for times in (1 / 16, 1 / 4, 4, 16)]
-        return [self, *{other.team: other for other in others if other.team != self.team}.values()]
+        teams = [int(self.team * times) for times in (1 / 2, 2, 1 / 4, 4, 1 / 8, 8) if self.nest.reduction]
+        return [self, *(replace(self, members=team) for team in teams if 1 <= team <= THREADS)]
 
     @property
     def tiles(self) -> Extent:
@@ -78,6 +79,8 @@ class Cooperative:
     @property
     def team(self) -> int:
         """No larger than it takes to fill the GPU, since combining costs time."""
+        if self.members:
+            return self.members
         tiles, steps = known(self.tiles), known(self.steps)
         needed = power_of_two(ceil_div(self.busy, tiles))
         if self.along:

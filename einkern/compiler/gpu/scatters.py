@@ -17,7 +17,7 @@ from einkern.compiler.gpu.accumulators import target_of
 from einkern.compiler.gpu.emitter import BUSY_THREADS, THREADS, Emitter
 from einkern.compiler.gpu.memory import Memory, power_of_two
 from einkern.compiler.gpu.ranges import run_inner_loops
-from einkern.compiler.measures import elements, extent_of, known, shape_of, volume
+from einkern.compiler.measures import elements, extent_of, has_reuse, known, shape_of, volume
 from einkern.compiler.nests import Nest
 from einkern.compiler.passes import pass_over
 from einkern.compiler.passes.scatters import bins_for, colliding_axes, in_bins, is_long, with_ranges_flattened
@@ -49,7 +49,8 @@ def _arranged(scatter: Scatter) -> Tensor:
     bins = 1 if scatter.combiner == "set" else bins_for(scatter, _MOST_BINS)
     is_parallel = terms // max(bins, 1) <= _SERIAL_TERMS or bins >= _FEWEST_BINS or points // terms >= BUSY_THREADS
     is_sparse = elements(scatter) > costs.SPARSE * points
-    if isinstance(scatter.body, Within) or (is_parallel and not (is_sparse and is_long(scatter))):
+    is_product = scatter.combiner != "set" and terms > _SERIAL_TERMS and has_reuse(scatter.body, scatter.over)
+    if isinstance(scatter.body, Within) or (is_parallel and not (is_product or (is_sparse and is_long(scatter)))):
         return in_bins(scatter, bins)
     segments = Segments(scatter, FLOAT64 if is_long(scatter) else None)
     if scatter.combiner == "set":

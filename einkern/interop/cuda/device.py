@@ -72,6 +72,13 @@ class Gpu(Device):
         launch, _ = type(self)(self.driver, self._library, 1).bind(variant, (written,), (source, output), False)
         launch((source, output))
 
+    def load_on_gpu(self, variant: Variant, results: Layouts, target: GpuTarget) -> GpuExecutable:
+        def link() -> GpuExecutable:
+            image = GpuImage.from_bytes(sources.build(variant, results, target)[1])
+            return GpuExecutable(image, len(variant.arguments), variant.frozen, self.driver)
+
+        return sources.load(variant, results, (target, self.driver), link)
+
     def bind(self, variant: Variant, results: Layouts, given: Leaves, unwraps: bool) -> tuple[Launch, Hazards]:
         driver, count, inputs, views = self.driver, len(given), len(variant.arguments), list(map(self.view, given))
         self.require(given, inputs)
@@ -79,12 +86,7 @@ class Gpu(Device):
         by_value = [slot for slot, view in slots if not view]
         unaligned = [slot for slot, view in slots if view and view.ndim and view._address % VECTOR_BYTES]
         target = GpuTarget(driver.capability, tuple(by_value), tuple(unaligned))
-
-        def link() -> GpuExecutable:
-            image = GpuImage.from_bytes(sources.build(variant, results, target)[1])
-            return GpuExecutable(image, inputs, variant.frozen, driver)
-
-        executable = sources.load(variant, results, (target, driver), link)
+        executable = self.load_on_gpu(variant, results, target)
         pairs = list(zip(variant.arguments + results, views, strict=False))
         strides = [step for layout, view in pairs if view for step in layout.run_time_strides(view)]
         queue = Queue(executable, len(results), [*variant.sizes.values(), *strides], checks=len(variant.checks))
