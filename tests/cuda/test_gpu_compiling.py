@@ -88,7 +88,9 @@ def test_every_helper_and_cast(logs):
         casts = [a.astype(b.dtype) for a in arrays for b in arrays]
         shifts = [shift(a, a[0]) for a in arrays[:2] for shift in (operator.lshift, operator.rshift)]
         padded = [ek.tensor(i := ek.index("i", 16), a.padded(0)[i - 4]) for a in arrays]
-        return casts, shifts, padded, [function(a, a[0]) for a in arrays for function in functions]
+        writes = arrays[1].at[arrays[0]]
+        atomics = [write(arrays[1], mode="drop") for write in (writes.add, writes.max, writes.min)]
+        return casts, shifts, padded, atomics, [function(a, a[0]) for a in arrays for function in functions]
 
     dtypes = ["int8", "int64", "float16", "bfloat16", "float32", "float64"]
     ek.op(everything).compile(*(ek.spec(8, dtype) for dtype in dtypes), target="sm_80")

@@ -183,3 +183,12 @@ def test_a_while_loop_in_a_graph(standin, cupy, size, max_steps):
         x.set(gain * values)
         replay()
         assert_close(host(result), op.reference(gain * values))
+
+
+def test_the_captured_arrays_of_dead_ops_go_back_to_the_driver(standin, cupy, monkeypatch):
+    monkeypatch.setattr(pool, "_MOST_RETURNED_BYTES", TABLE.nbytes)
+    ek.op(twice_mixed)(cupy.asarray(X))
+    gc.collect()
+    standin.take_log()
+    ek.op(twice_mixed)(cupy.asarray(X))
+    assert "free" in standin.take_log()

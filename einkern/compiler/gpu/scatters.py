@@ -36,7 +36,8 @@ _CONTENDED, _ATOMIC_BINS = 1024, 64  # terms for each place, from which atomics 
 
 @pass_over(Scatter)
 def arrange_for_threads(node: Scatter) -> Node | None:
-    return with_ranges_flattened(node, _arranged)
+    is_sum = node.combiner == "add" and node.dtype.is_float and colliding_axes(node)
+    return with_ranges_flattened(node, _arranged) if is_sum else _arranged(node)
 
 
 def _arranged(scatter: Scatter) -> Tensor:

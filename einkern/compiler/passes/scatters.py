@@ -46,13 +46,13 @@ _COUNTABLE = 1 << 17  # points that take a few milliseconds to try
 
 @pass_over(Scatter)
 def arrange_scatters(node: Scatter) -> Node | None:
-    return with_ranges_flattened(node, _arranged)
+    return with_ranges_flattened(node, _arranged) if is_long(node) else _arranged(node)
 
 
 def with_ranges_flattened(scatter: Scatter, arrange: Callable[[Scatter], Tensor]) -> Tensor:
-    """`arrange(scatter)`, but over their positions if its ranges turn out to follow one another."""
+    """`arrange(scatter)` for a sum, but over their positions if its ranges turn out to follow one another."""
     is_large = volume(scatter.over) >= 2 * costs.TASK_POINTS
-    if not (is_large and is_long(scatter) and (found := over_positions(scatter))):
+    if not (is_large and (found := over_positions(scatter))):
         return arrange(scatter)
     (works, dense), (spans, term) = found, ranges.unwrap(scatter.body)
 

@@ -25,6 +25,7 @@ from einkern.runtime.cuda.arrays import DeviceArray
 from einkern.runtime.cuda.driver import Driver, Stream
 from einkern.runtime.cuda.executable import GpuExecutable, Queue, assertion
 from einkern.runtime.cuda.image import GpuImage
+from einkern.runtime.cuda.pool import pool_of
 
 _UNKNOWN = 918273645  # stands for the number at fault, in a message that is written before the run
 
@@ -86,6 +87,8 @@ class Gpu(Device):
         by_value = [slot for slot, view in slots if not view]
         unaligned = [slot for slot, view in slots if view and view.ndim and view._address % VECTOR_BYTES]
         target = GpuTarget(driver.capability, tuple(by_value), tuple(unaligned))
+        if variant.frozen and not driver.is_capturing(self.stream(given[self._model])):
+            pool_of(driver).trim()
         executable = self.load_on_gpu(variant, results, target)
         pairs = list(zip(variant.arguments + results, views, strict=False))
         strides = [step for layout, view in pairs if view for step in layout.run_time_strides(view)]

@@ -44,8 +44,7 @@ class Pool:
             pass
         with self._driver.current():
             self._driver.let_go()
-            returned = [size for _, size in self._returned]
-            if len(returned) >= _MOST_RETURNED or sum(returned) >= _MOST_RETURNED_BYTES:
+            if self._has_much_returned():
                 self._take_back()
             try:
                 place = next(_drain(shelf), None) or (self._driver.allocate(size), size)
@@ -70,6 +69,15 @@ class Pool:
             for shelf in list(self._shelves.values()):
                 for address, _ in _drain(shelf):
                     self._driver.free(address)
+
+    def trim(self) -> None:
+        """Releases, if that is worth a wait. The captured arrays of ops that have died may be much."""
+        if self._has_much_returned():
+            self.release()
+
+    def _has_much_returned(self) -> bool:
+        sizes = [size for _, size in self._returned]
+        return len(sizes) >= _MOST_RETURNED or sum(sizes) >= _MOST_RETURNED_BYTES
 
     def _take_back(self) -> None:
         places = list(_drain(self._returned))
