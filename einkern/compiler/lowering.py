@@ -54,6 +54,10 @@ class Lowering(ABC, Generic[G]):
     def in_memory(self, group: G) -> list[Tensor]:
         return [tensor for tensor in tensors_of(self.nests(group)) if tensor not in self.private]
 
+    @abstractmethod
+    def chain_of(self, loop: ScanLoop[G]) -> Expr | None:
+        """As `Repeat.chain`."""
+
     def flag_of(self, loop: ScanLoop[G]) -> Tensor:
         """What says whether a while loop is still running."""
         return loop.scan.states[-1]
@@ -88,7 +92,7 @@ class Lowering(ABC, Generic[G]):
                     lasting += [tensor for tensor in records if not self.storage.array(tensor)]
                     lasting += item.scan.states[:1] if isinstance(item.scan, Sweep) else ()
                     use(lifetimes, lasting, time)
-                    if _chain(item):
+                    if self.chain_of(item):
                         self._chained.update(tensor for tensor in temporaries(groups) if tensor not in lifetimes)
                     time = visit(item.body, time)
                     use(lifetimes, lasting, time)
@@ -122,7 +126,7 @@ class Lowering(ABC, Generic[G]):
                 running = self.buffers[self.flag_of(item)] if isinstance(scan, While) else None
                 body = self._lower(item.body, count)
                 steps.append(
-                    Repeat(scan.step, affine.index(scan.length), body, running, self._sizes(scan), _chain(item))
+                    Repeat(scan.step, affine.index(scan.length), body, running, self._sizes(scan), self.chain_of(item))
                 )
             else:
                 steps.append(self._kernel(item)._replace(copies=self._copied_slots(item)))
@@ -179,12 +183,3 @@ class Lowering(ABC, Generic[G]):
                             hazards[pair] = may_be_same and not isinstance(source, Slice) and hazards.get(pair, True)
             read_later |= inputs([group])
         return hazards
-
-
-def _chain(loop: ScanLoop[Any]) -> Expr | None:
-    """As `Repeat.chain`. A step that copies a whole state, rather than updating it, cannot run beside another."""
-    scan = loop.scan
-    if not isinstance(scan, Sweep) or scan.chain == scan.length:
-        return None
-    roots = [item.root for item in loop.body if not isinstance(item, ScanLoop)]
-    return None if any(nest.role == "next state" for nest in roots) else affine.index(scan.chain)

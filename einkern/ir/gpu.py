@@ -14,7 +14,7 @@ from einkern.errors import DeviceError
 from einkern.ir import build
 from einkern.ir.dtypes import DType
 from einkern.ir.loops import Block, Buffer, Kernel, Special, Write
-from einkern.ir.nodes import Axis, Combiner, Expr, Node, Symbol
+from einkern.ir.nodes import Axis, Combiner, Expr, Extent, Node, Symbol
 
 WARP = 32
 VECTOR_BYTES = 16  # the widest access
@@ -104,6 +104,7 @@ class Threads(Special):
     """
 
     block: Axis
+    blocks: Extent  # to launch
     axis: Axis
     parameters: tuple[Buffer | Parameter | Symbol, ...]  # what the launch passes, in order
     written: frozenset[Buffer]
@@ -125,6 +126,13 @@ class Bind(Special):
     """Runs `body` with `axis` equal to `value`, which is not negative, unless that is beyond its extent."""
 
     axis: Axis
+    value: Expr
+    body: Block
+
+
+@dataclass(frozen=True)
+class Let(Special):
+    symbol: Symbol
     value: Expr
     body: Block
 

@@ -39,6 +39,8 @@ def _exact(op: str, args: Sequence[Interval]) -> Interval | None:
             return _hull(a // c, a // d, b // c, b // d)
         case "mod", (a, b), (c, d) if c > 0:
             return 0, min(b, d - 1) if a >= 0 else d - 1
+        case "floordiv" | "mod", (a, b), (0, d) if a >= 0:  # by 0, both give 0
+            return 0, b if op == "floordiv" else min(b, d)
         case "and", (a, b), (c, d) if a >= 0 or c >= 0:
             return 0, min(high for low, high in args if low >= 0)
         case "shr", (a, b), (c, d) if c >= 0:

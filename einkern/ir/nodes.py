@@ -285,7 +285,8 @@ class Recomputed(Reduce):
 class Tiled(Expr):
     """`term`, in square tiles of the axes `kept` and `summed`, at the top of the body that combines over the latter.
 
-    For each `tile` along `kept`, only the tiles from `low` up to `high` along `summed` count.
+    For each `tile` along `kept`, only the tiles from `low` up to `high` along `summed` count. A block has one
+    value of each axis in `batch`.
     """
 
     kept: Axis
@@ -293,15 +294,16 @@ class Tiled(Expr):
     low: Expr
     high: Expr
     term: Expr
+    batch: tuple[Expr, ...]
     tile: Axis
 
     def __post_init__(self) -> None:
-        self._inherit((self.kept, self.summed, self.low, self.high, self.term))
+        self._inherit((self.kept, self.summed, self.low, self.high, self.term, *self.batch))
         self.dtype, self.bounds, self.axes = self.term.dtype, self.term.bounds, self.axes - {self.tile}
 
     def rebuilt(self, children: Sequence[Any]) -> Node:
-        kept, summed, low, high, term = children
-        return Tiled(kept, summed, low, high, term, self.tile)
+        kept, summed, low, high, term, *batch = children
+        return Tiled(kept, summed, low, high, term, tuple(batch), self.tile)
 
 
 @dataclass(eq=False, repr=False)

@@ -102,3 +102,14 @@ def test_one_cubin_serves_attention_at_every_length():
     for length in (100, 1, 64, 131):
         assert_close(run(op, *heads(length, 16)), ek.op(causal).reference(*heads(length, 16)))
     assert sum(ek.cache_info()) == before + 1 and chains_in(op, *heads(131, 16))
+
+
+def test_what_tiles_cannot_take_is_swept_in_blocks_of_rows(monkeypatch):
+    def biased(q, k, bias):
+        i, j = ek.arange(q.shape[1])[:, None], ek.arange(k.shape[1])
+        return ek.logsumexp(q @ k.mT + bias[i - j + k.shape[1]], axis=2)
+
+    function, *arguments = with_gradients(biased, normal(2, 100, 4), normal(2, 90, 4), normal(190))
+    monkeypatch.setattr(sweeps, "_HUGE", 64)
+    monkeypatch.setattr(sweeps, "_BLOCK", 1024)
+    assert check(function, *arguments).compile(*arguments, target="sm_86").workspace_bytes < 4 * 2 * 100 * 90 // 2

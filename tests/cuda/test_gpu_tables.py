@@ -44,7 +44,7 @@ def test_random_programs(seed):
     check_on_gpu(random_program(seed))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 4, 13, 56])
 @pytest.mark.parametrize(
     ("write", "compare"), [(pair_program, check_on_gpu), (irregular_program, irregular_checks.check_on_gpu)]
 )

@@ -90,14 +90,14 @@ def small_gpu(patch):
     for name, value in TINY_COSTS.items():
         patch.setattr(costs, name, value)
     for module, values in {
-        chains: {"SIDE": 16, "_TEAM": 16, "SHORTEST_SIDE": 4},
+        chains: {"SIDE": 16, "_TEAM": 16, "SHORTEST_SIDE": 4, "_DEEPEST": 6},
         cooperative: {"BUSY_THREADS": 8},
         grouping: {"_FEWEST_ROWS": 2, "_MOST_ROWS": 4},
         loops: {"_BLOCK_POINTS": 2, "_LAUNCH_POINTS": 16},
         range_sweeps: {"SIDE": 16, "_SHORTEST": 2},
         scatters: {"_SERIAL_TERMS": 2, "_CONTENDED": 2, "_FEWEST_BINS": 3},
         sorts: {"_COUNTED": 4, "_CHUNK": 4, "_DIGIT_BITS": 6, "_GROUP": 4, "_FILTERED": 4},
-        sweeps: {"SIDE": 16, "PROCESSORS": 4, "_FEWEST_TILES": 1},
+        sweeps: {"SIDE": 16, "PROCESSORS": 4, "_FEWEST_TILES": 1, "_HUGE": 64, "_BLOCK": 256},
     }.items():
         for name, value in values.items():
             patch.setattr(module, name, value)

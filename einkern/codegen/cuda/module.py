@@ -114,6 +114,10 @@ class _KernelPrinter:
                 self._count(axis, "0", str(axis.extent), body)
             case gpu.Bind(axis, value, body):
                 self._bind(axis, value, body)
+            case gpu.Let(symbol, value, body):
+                (text,) = spell(value)
+                self._line(f"const long long {self._declare(symbol, INT64)} = {text.code};")
+                self._block(body)
             case gpu.Barrier(scope):
                 self._line("__syncthreads();" if scope == "block" else "__syncwarp();")
             case gpu.MoveFragment(fragments, which, buffer, place, stride):

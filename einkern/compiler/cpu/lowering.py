@@ -26,7 +26,7 @@ from einkern.compiler.schedule import Schedule, Tiling
 from einkern.ir import affine, build
 from einkern.ir.canonical import Canonical
 from einkern.ir.loops import ALIGNMENT, Block, Buffer, Kernel, Matrix
-from einkern.ir.nodes import Array, Axis, Expr, Extent, Program, Tensor
+from einkern.ir.nodes import Array, Axis, Expr, Extent, Program, Sweep, Tensor
 from einkern.ir.target import Target
 
 
@@ -54,6 +54,14 @@ class CpuLowering(Lowering[Group]):
 
     def nests(self, group: Group) -> Sequence[Nest]:
         return [member.nest for member in group.members]
+
+    def chain_of(self, loop: ScanLoop[Group]) -> Expr | None:
+        """A step that copies a whole state, rather than updating it, cannot run beside another."""
+        scan = loop.scan
+        if not isinstance(scan, Sweep) or scan.chain == scan.length:
+            return None
+        roots = [item.root for item in loop.body if not isinstance(item, ScanLoop)]
+        return None if any(nest.role == "next state" for nest in roots) else affine.index(scan.chain)
 
     def elements(self, tensor: Tensor, shape: tuple[Extent, ...] | None = None) -> Extent:
         return self.storage.layout(tensor).arrange(shape or tensor.shape, tensor.dtype.size)[2]

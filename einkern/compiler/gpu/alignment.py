@@ -12,7 +12,7 @@ from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
 from einkern.ir.gpu import VECTOR_BYTES
-from einkern.ir.nodes import Axis, Expr, Extent, Ragged, Symbol
+from einkern.ir.nodes import Axis, Expr, Extent, LoopCounter, Ragged, Symbol
 
 _LONGEST_RUN = 8
 
@@ -35,7 +35,9 @@ def aligned(members: Sequence[Nest], memory: Memory) -> Aligned | None:
             sizes += dynamic
             run = max(run, min(VECTOR_BYTES // access.dtype.size, _LONGEST_RUN))
     nodes = traverse.subexpressions(*(affine.index(size) for size in sizes if affine.common_factor(size) % run))
-    if not (symbols := [node for node in nodes if isinstance(node, Symbol) and not isinstance(node, Ragged)]):
+    if not (
+        symbols := [node for node in nodes if isinstance(node, Symbol) and not isinstance(node, Ragged | LoopCounter)]
+    ):
         return None
     memory = replace(memory, assumed={symbol: affine.multiply(affine.floordiv(symbol, run), run) for symbol in symbols})
     axes = dict.fromkeys(axis for nest in members for axis in (*nest.axes, *nest.over))

@@ -48,17 +48,16 @@ class Link(NamedTuple):
         """None if it cannot be one."""
         loops, inner = loops_within([tiled.term]), {}
         for loop in loops:
-            if not (isinstance(loop, Recomputed) and loop.axes >= {tiled.kept, tiled.summed} and is_static(*loop.over)):
+            if not (isinstance(loop, Recomputed) and is_static(*loop.over)):
                 return None
             work = taken_apart(loop.over, loop.combiner, loop.body, loop.precision, (tiled.kept,), (tiled.summed,))
             if not work or volume(loop.over) > _DEEPEST or loops_within([loop.body]):
                 return None
             inner[loop] = work
-        fixed = tiled.low.axes.union(tiled.high.axes, *(loop.axes for loop in loops))
-        batch = tuple(axis for axis in axes if axis in fixed and axis is not tiled.kept)
+        batch = tuple(axis for axis in tiled.batch if isinstance(axis, Axis))
         link = Link(tiled, combiner, precision, batch, tuple(a for a in axes if a not in (*batch, tiled.kept)), inner)
         is_sound = is_static(*link.columns) and (link.is_statistic or link.outer(tiled.term) is not None)
-        return link if is_sound and inner and _fit_together([link]) else None
+        return link if is_sound and _fit_together([link]) else None
 
     @property
     def is_statistic(self) -> bool:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Literal
 
 from einkern.compiler.gpu.memory import Held, Memory
-from einkern.compiler.measures import is_static, length, round_up
+from einkern.compiler.measures import at_most, is_static, length, round_up
 from einkern.errors import DeviceError
 from einkern.ir import affine, build, gpu, traverse
 from einkern.ir.dtypes import DType
 from einkern.ir.loops import Block, Buffer, Fetch, Loop, Statement, Store, When, Write
-from einkern.ir.nodes import Apply, Array, Axis, Combiner, Expr, Extent, Load, Symbol
+from einkern.ir.nodes import Apply, Array, Axis, Combiner, Expr, Extent, Load, Size, Symbol
 from einkern.ir.operators import External
 
 THREADS = 256  # in a block, unless there is a reason for another number
@@ -44,6 +44,7 @@ class Emitter:
         )
         return gpu.Threads(
             self.block,
+            at_most(self.block.extent),
             self.thread,
             tuple(parameters),
             frozenset(self._written),
@@ -77,6 +78,14 @@ class Emitter:
     def only_if(self, condition: Expr) -> None:
         """For all that has been written so far."""
         self._statements = [When(self.lower(condition), tuple(self._statements))]
+
+    def with_sizes(self, sizes: Mapping[Size, Load]) -> None:
+        """Reads those that have been used so far, and leaves the blocks beyond them idle."""
+        if at_most(self.block.extent) is not self.block.extent:
+            self.only_if(build.apply("lt", self.block, affine.index(self.block.extent)))
+        for size in [size for size in reversed(list(sizes)) if size in self._parameters]:
+            del self._parameters[size]
+            self._statements = [gpu.Let(size, self.lower(sizes[size]), tuple(self._statements))]
 
     def registers(self, name: str, dtype: DType, axes: Sequence[Axis]) -> Load:
         """The element at `axes` of a new array that has one for each of their values."""

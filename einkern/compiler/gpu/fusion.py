@@ -11,9 +11,7 @@ from einkern.compiler.gpu.loops import LoopKernel
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.row_fusion import RowKernel, can_fuse_rows
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
-from einkern.ir import build
-from einkern.ir.dtypes import BOOL
-from einkern.ir.nodes import Load, State, Tensor, While
+from einkern.ir.nodes import Sweep, While
 
 _NEIGHBOURS, _CHAIN_NEIGHBOURS = 8, 48  # how many of the kernels before it a nest considers
 
@@ -40,32 +38,18 @@ def fuse(nests: list[Nest | ScanLoop[Nest]], memory: Memory) -> list[Item]:
     return items
 
 
-def latch(items: list[Item], guards: dict[Group, Tensor], outer: Tensor | None = None) -> list[Item]:
-    """Lets the host queue the steps of a while loop ahead of the GPU.
-
-    Each step begins by copying the loop's flag to a latch. The other kernels get that in `guards`, and do nothing
-    unless it is set.
-    """
-    latched: list[Item] = []
-    for item in items:
-        if not isinstance(item, ScanLoop):
-            guards.update({item: outer} if outer else {})
-        elif isinstance(item.scan, While):
-            flags = [Load(flag, (), False) for flag in (outer, item.scan.states[-1]) if flag]
-            first = Nest(State(BOOL, ()), (), (), build.all_of(flags), movable=False, role="latch")
-            item = ScanLoop(item.scan, [first, *latch(item.body, guards, first.tensor)])
-        else:
-            item = ScanLoop(item.scan, latch(item.body, guards, outer))
-        latched.append(item)
-    return latched
-
-
 def _loop(loop: ScanLoop[Nest], body: list[Item]) -> Item:
     """In a lone row kernel each thread reads only the states that it wrote, so it can take all the steps by itself."""
+    if _has_sweep(loop):
+        return ScanLoop(loop.scan, body)
     match body:
         case [RowKernel(scan=None) as kernel] if not isinstance(loop.scan, While):
             return replace(kernel, scan=loop.scan)
     return LoopKernel.of(loop, len(leaves_of(body))) or ScanLoop(loop.scan, body)
+
+
+def _has_sweep(loop: ScanLoop[Nest]) -> bool:
+    return isinstance(loop.scan, Sweep) or any(isinstance(item, ScanLoop) and _has_sweep(item) for item in loop.body)
 
 
 def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:

@@ -10,12 +10,13 @@ from einkern.compiler.gpu.chains import ChainKernel
 from einkern.compiler.gpu.contractions import as_contraction
 from einkern.compiler.gpu.cooperative import Cooperative
 from einkern.compiler.gpu.emitter import Emitter
-from einkern.compiler.gpu.fusion import Group, fuse, latch, members_of
+from einkern.compiler.gpu.fusion import Group, fuse, members_of
 from einkern.compiler.gpu.grouping import group_rows_in_tiles
 from einkern.compiler.gpu.loops import LoopKernel
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.gpu.planning import Planner
 from einkern.compiler.gpu.products import engines_for, write_product
+from einkern.compiler.gpu.prologues import Prologue, with_latches
 from einkern.compiler.gpu.range_sweeps import tile_ranges
 from einkern.compiler.gpu.ranges import has_inner_loops, nest_ranges
 from einkern.compiler.gpu.row_fusion import RowKernel
@@ -23,7 +24,7 @@ from einkern.compiler.gpu.scatters import Scattering, arrange_for_threads
 from einkern.compiler.gpu.schedule import GpuSchedule
 from einkern.compiler.gpu.sorts import sort_by_digits, sum_in_levels
 from einkern.compiler.gpu.split_reductions import split_for_blocks
-from einkern.compiler.gpu.sweeps import recompute_in_tiles
+from einkern.compiler.gpu.sweeps import recompute_in_tiles, sweep_huge_reductions
 from einkern.compiler.lowering import Lowering
 from einkern.compiler.measures import length
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, tensors_of
@@ -36,10 +37,11 @@ from einkern.ir import affine, build, traverse
 from einkern.ir.canonical import Canonical, canonical
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.loops import Kernel
-from einkern.ir.nodes import Array, Extent, Load, Node, Program, Stage, Tensor
+from einkern.ir.nodes import Array, Extent, Node, Program, Stage, Tensor
 
 GPU_PASSES = [
     recompute_in_tiles,
+    sweep_huge_reductions,
     tile_ranges,
     sample_records,
     merge_scatters,
@@ -62,8 +64,10 @@ class GpuLowering(Lowering[Group]):
     def __init__(self, program: Program, target: GpuTarget, schedule: GpuSchedule | None = None) -> None:
         nests = Planner(program, target).run()
         self.memory, self.target = nests.memory, target
-        self.schedule, self.guards = schedule or GpuSchedule(), dict[Group, Tensor]()
-        prepare, steps = (latch(fuse(each, self.memory), self.guards) for each in (nests.prepare, nests.steps))
+        self.schedule, self.prologues = schedule or GpuSchedule(), dict[Group, Prologue]()
+        prepare, steps = (
+            with_latches(fuse(each, self.memory), self.prologues, Prologue()) for each in (nests.prepare, nests.steps)
+        )
         super().__init__(nests.storage, prepare, steps)
         self.memory.buffers = self.buffers
         stored = set(self.storage.outputs)
@@ -76,7 +80,10 @@ class GpuLowering(Lowering[Group]):
         return members_of(group)
 
     def in_memory(self, group: Group) -> list[Tensor]:
-        return super().in_memory(group) + ([self.guards[group]] if group in self.guards else [])
+        return super().in_memory(group) + self.prologues[group].tensors
+
+    def chain_of(self, loop: ScanLoop[Group]) -> None:
+        """Each step of a sweep fills the GPU."""
 
     def flag_of(self, loop: ScanLoop[Group]) -> Tensor:
         return members_of(leaves_of(loop.body)[0])[0].tensor
@@ -109,7 +116,7 @@ class GpuLowering(Lowering[Group]):
 
         scan = group.scan if isinstance(group, RowKernel) else None
         loop = group.outline if isinstance(group, LoopKernel) else scan and (scan.step, scan.length)
-        return canonical((type(group).__name__, members_of(group), loop, self.guards.get(group)), describe)
+        return canonical((type(group).__name__, members_of(group), loop, tuple(self.prologues[group])), describe)
 
     def write(self, group: Group, names: dict[Tensor, str]) -> Kernel:
         members, name = members_of(group), f"kernel{len(self._kernels) + 1}_{names[members_of(group)[-1].tensor]}"
@@ -121,8 +128,8 @@ class GpuLowering(Lowering[Group]):
             if (other := self._emit(twin, wide.memory, name)[0]).wide_accesses > code.wide_accesses:
                 versions = [(code, build.apply("not", wide.holds)), (other, wide.holds)]
                 lines.append("it has a version with wider accesses, for sizes at which its rows are aligned")
-        for each, _ in versions if group in self.guards else ():
-            each.only_if(Load(self.guards[group], (), False))
+        for each, _ in versions:
+            self.prologues[group].write(each)
         for nest in members:
             lines.append(summary(nest, names) + ("" if nest.tensor in self.stored else "; fused, in registers"))
         body = tuple(replace(each.finish(), serves=serves) for each, serves in versions)

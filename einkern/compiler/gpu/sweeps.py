@@ -6,33 +6,42 @@ recomputed value has the same bits in every reader.
 
     s[i, j] = sum(d) q[i, d] * k[j, d]
     m[i] = max(j) s[i, j]                    becomes    m[i] = max(j, in tiles) sum(d; q[i, d] * k[j, d])
+
+A family that tiles cannot take is swept as on a CPU if it is huge, with blocks of rows that fill the whole GPU.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 
 from einkern.compiler.gpu.chains import SIDE, Link
 from einkern.compiler.gpu.emitter import PROCESSORS
-from einkern.compiler.measures import ceil_div, known, length, volume
+from einkern.compiler.gpu.memory import power_of_two
+from einkern.compiler.measures import ceil_div, elements, known, length, volume
+from einkern.compiler.passes.blocks import Blocks
 from einkern.compiler.passes.dense_sweeps import dense_family, is_large, outgrows_its_data
 from einkern.compiler.passes.discards import find_discards
 from einkern.compiler.passes.families import Family, Part
 from einkern.compiler.passes.hulls import is_moderate
 from einkern.compiler.passes.inlining import pin_rounding
-from einkern.compiler.passes.sweeps import Replacements, SweptGraph, sweep_each
+from einkern.compiler.passes.sweeps import Replacements, SweptGraph, finished, sweep_each
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import INT64, counting_to
 from einkern.ir.nodes import Axis, Expr, Load, Program, Recomputed, Stage, Tensor, Tiled, in_order
 
 Hull = Callable[[Axis], tuple[Expr, Expr]]  # for a tile of the kept axis, the tiles of the other that count
 
+_HUGE, _BLOCK = 1 << 27, 1 << 24  # elements that are worth the launches of a loop; and those of one step
 _FEWEST_TILES = 8  # in a part of a sum that is cut up to make more blocks
 
 
 def recompute_in_tiles(program: Program) -> Program:
     return sweep_each(program, is_large, _recompute)[0]
+
+
+def sweep_huge_reductions(program: Program) -> Program:
+    return sweep_each(program, lambda stage: is_large(stage) and elements(stage) >= _HUGE, _in_blocks)[0]
 
 
 def in_tiles(stage: Stage, kept: Axis, summed: Axis, hull: Hull | None = None) -> Stage | None:
@@ -42,12 +51,17 @@ def in_tiles(stage: Stage, kept: Axis, summed: Axis, hull: Hull | None = None) -
     low, high = hull(tile) if hull else (affine.index(0), affine.index(tiles))
     later = [axis for axis in stage.over if axis is not summed]
     scores = [node.axes for node in traverse.subexpressions(stage.body) if isinstance(node, Recomputed)]
-    blocks = volume(frozenset[Axis]().union(*scores) - {kept, summed}) * length(tile)
+    if not all(axes >= {kept, summed} for axes in scores):
+        return None
+    fixed = low.axes.union(high.axes, *scores) - {kept}
+    batch = [axis for axis in (*later, *stage.axes) if axis in fixed]
+    blocks = volume((*batch, tile))
     if blocks < PROCESSORS and (parts := min(ceil_div(2 * PROCESSORS, blocks), known(tiles) // _FEWEST_TILES)) > 1:
         later.insert(0, part := Axis("part", parts))
+        batch.insert(0, part)
         start = affine.multiply(part, size := affine.pieces(tiles, parts))
         low, high = build.apply("maximum", low, start), build.apply("minimum", high, affine.add(start, size))
-    body = Tiled(kept, summed, low, high, stage.body, tile)
+    body = Tiled(kept, summed, low, high, stage.body, tuple(batch), tile)
     tiled = stage.with_loops((*later, *stage.axes), (summed,), body)
     if not Link.of(tiled.axes, stage.combiner, body, stage.precision):
         return None
@@ -62,6 +76,22 @@ def _recompute(anchor: Stage, graph: SweptGraph, _: object) -> Replacements | No
     found = {part.tensor: rewriter.without_pairs(part) for part in family.binders}
     is_worthwhile = all(found.values()) and outgrows_its_data(family, rewriter.is_masked)
     return {old: new for old, new in found.items() if new} if is_worthwhile else {}
+
+
+def _in_blocks(anchor: Stage, graph: SweptGraph, left_alone: set[Hashable]) -> Replacements | None:
+    if isinstance(anchor.body, Tiled) or not (family := dense_family(anchor, graph)):
+        return None
+    row, column = family.grid.row, family.grid.column
+    if not row or volume((row, column)) < _BLOCK // 4 or not outgrows_its_data(family, is_masked=False):
+        return {}
+    # With as many rows as a pair has terms, a block is as large as the operand that it reads again.
+    height = min(power_of_two(max(_BLOCK // length(column), volume(anchor.over) // 2)), length(row))
+    parts, exits = graph.last_sweep(family, family.binders)
+    blocks = Blocks(family, exits, height, for_cache=False)
+    for part in parts:
+        blocks.add(part)
+    left_alone.update((blocks.row, blocks.column))
+    return finished(exits, blocks.sweep())
 
 
 class _Rewriter:

@@ -234,7 +234,7 @@ def _next_split(shaped: Reshaped) -> tuple[Axis, int] | None:
                 is_far_out = term in stage.axes and volume(stage.axes[stage.axes.index(term) + 1 :]) >= costs.LONG_RUN
                 shortest = _SHORTEST_ROW if is_idle and (stage.over or not is_far_out) else 2
                 is_own = term in (*stage.axes, *stage.over)  # and not of a loop within
-                is_own &= not (isinstance(stage.body, Tiled) and term in (stage.body.kept, stage.body.summed))
+                is_own &= not (isinstance(stage.body, Tiled) and term in stage.body.operands)
                 if is_own and isinstance(term, Axis) and shortest <= factor < length(term) and _divides(factor, term):
                     return term, factor
     return None

@@ -28,7 +28,8 @@ Masking = Callable[[Part, Expr], Expr]
 class Blocks:
     """`exits` are the parts that are needed after the loop. Until `narrow` is called, a block has every column."""
 
-    def __init__(self, family: Family, exits: Sequence[Part], height: int) -> None:
+    def __init__(self, family: Family, exits: Sequence[Part], height: int, for_cache: bool = True) -> None:
+        self._for_cache = for_cache
         self.family, self.grid, self.exits, self.height = family, family.grid, exits, height
         row, column = self.grid.row, self.grid.column
         self.block = Axis("block", affine.pieces(row.extent, height) if row else 1)
@@ -117,7 +118,9 @@ class Blocks:
         stage = stage.with_loops(kept, over, term)
         is_long = over == (self.column,) and length(self.column) >= 2 * costs.SWEPT_COLUMNS
         is_dense = not ranges.is_ragged(self.family.anchor.tensor)  # ranges are mostly short
-        return in_chunks(stage, [self.column], costs.SWEPT_COLUMNS) if is_long and is_dense else stage
+        return (
+            in_chunks(stage, [self.column], costs.SWEPT_COLUMNS) if self._for_cache and is_long and is_dense else stage
+        )
 
     def _read(self, source: Part, load: Load) -> Expr:
         stage, subscripts, guarded = self.stages[source], list[Expr](), load.guarded

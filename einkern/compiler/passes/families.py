@@ -17,7 +17,7 @@ from typing import NamedTuple
 from einkern.compiler.measures import expressions_of, has_reuse, length, volume
 from einkern.compiler.passes import Distinct, nodes_of
 from einkern.ir import affine, build, ranges, traverse
-from einkern.ir.nodes import Axis, Expr, Load, Node, Program, Scatter, Stage
+from einkern.ir.nodes import Axis, Expr, Load, Node, Program, Scatter, Stage, Tiled
 
 Member = Stage | Scatter
 Roles = dict[Axis, Expr]  # from the axes of a tensor to coordinates
@@ -148,7 +148,7 @@ class Family:
     def _admit(self, node: Member, reads_pairs: bool) -> None:
         """Readers of pairs join, and so do light stages that follow the rows of a statistic."""
         is_light = isinstance(node, Stage) and not (self._is_large(node) or has_reuse(node.body, node.axes + node.over))
-        if not (reads_pairs or is_light) or node.combiner == "set" or isinstance(node, Distinct):
+        if not (reads_pairs or is_light) or node.combiner == "set" or _is_settled(node):
             return
         loads = traverse.loads(*expressions_of(node)[isinstance(node, Scatter) :])
         leaders = [load for load in loads if load.tensor in (self.pairs if reads_pairs else self.statistics)]
@@ -242,6 +242,7 @@ class Family:
             return self.homes[tensor]
         if (
             type(tensor) is not Stage
+            or _is_settled(tensor)
             or tensor in self.statistics
             or not (tensor in self.pairs or self._is_large(tensor))
         ):
@@ -256,8 +257,14 @@ class Family:
         used = frozenset[Axis]().union(*(at.axes for at in roles.values()))
         is_block = self.grid.column in used and (self.grid.row in used or ranges.is_ragged(tensor))
         is_dense = not any(axis.is_ragged for axis in (*tensor.over, *(tensor.axes - roles.keys())))
-        is_inside = not load.guarded or all(isinstance(at, Axis) or axis.is_ragged for axis, at in roles.items())
+        is_inside = not load.guarded or all(
+            axis.is_ragged or (isinstance(at, Axis) and at.extent == axis.extent) for axis, at in roles.items()
+        )
         return _part(tensor, roles) if is_block and is_dense and is_inside else None
+
+
+def _is_settled(member: Member) -> bool:
+    return isinstance(member, Distinct) or isinstance(member.body, Tiled)
 
 
 def _part(tensor: Member, roles: Roles) -> Part:

@@ -105,7 +105,7 @@ def _launches(steps: tuple[Step, ...], cells: list[object]) -> list[Launch | Rou
             if not threads.written:  # the only read of its result was folded away
                 continue
             letters, parameters = zip(*(source(step.arguments.get(p, p)) for p in threads.parameters), strict=True)
-            count = build.where(threads.serves, affine.index(threads.block.extent), affine.index(0))
+            count = build.where(threads.serves, affine.index(threads.blocks), affine.index(0))
             blocks = formulas.spell(affine.extent(traverse.replace(count, step.arguments)), cells)
             size = affine.greatest(threads.axis.extent)
             launches.append(Launch(name, blocks, size, "".join(letters), list(parameters), step.copies))
