@@ -21,7 +21,7 @@ import report
 
 import einkern as ek
 
-BATCHES, CALLS = 21, 500
+BATCHES, CALLS = 1000, 200
 TABLE = np.ones((32, 32), "float32")
 
 
@@ -40,18 +40,21 @@ def forms(move: Callable[[np.ndarray], Any]) -> dict[str, Callable[[], object]]:
     }
 
 
-def microseconds(call: Callable[[], object], wait: Callable[[], object]) -> float:
-    def batch() -> float:
+def microseconds(calls: list[Callable[[], object]], wait: Callable[[], object]) -> list[float]:
+    """The median of each, over batches that take turns."""
+
+    def batch(call: Callable[[], object]) -> float:
         wait()
         start = time.perf_counter()
         for _ in range(CALLS):
             call()
         return (time.perf_counter() - start) / CALLS * 1e6
 
-    return statistics.median([batch() for _ in range(BATCHES + 1)][1:])
+    turns = [list(map(batch, calls)) for _ in range(BATCHES + 1)]
+    return list(map(statistics.median, zip(*turns[1:], strict=True)))
 
 
-def use_stand_in(folder: str, has_tensors: bool) -> Any:
+def use_stand_in(folder: str, has_tensors: bool) -> None:
     sys.path.append(str(Path(__file__).parent.parent / "tests/cuda"))
     from standin import StandIn
 
@@ -81,10 +84,9 @@ def main() -> None:
             libraries["CuPy"] = importlib.import_module("cupy").asarray
         token = ek.to_device(np.zeros(1), "cuda")
         columns = [forms(move) for move in libraries.values()]
-        rows = [
-            [name, *(report.figure(microseconds(each[name], lambda: ek.to_device(token, "cpu"))) for each in columns)]
-            for name in columns[0]
-        ]
+        calls = [each[name] for name in columns[0] for each in columns]
+        figures = map(report.figure, microseconds(calls, lambda: ek.to_device(token, "cpu")))
+        rows = [[name, *(next(figures) for _ in columns)] for name in columns[0]]
     print(report.table(["Call, µs", *libraries], rows))
 
 

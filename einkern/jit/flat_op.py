@@ -44,12 +44,17 @@ class FlatOp:
         self.forget()
 
     def __call__(self, leaves: Leaves, out: Any = None) -> Any:
+        launch, arrays = self.launch_into(leaves, out)
+        results = launch(arrays)
+        return results if out is None else out
+
+    def launch_into(self, leaves: Leaves, out: Any) -> tuple[Launch, Leaves]:
+        """As `launch`, with what it takes: `leaves`, then those of `out`, if there is one."""
         if out is None:
-            return self.launch(leaves)(leaves)
+            return self.launch(leaves), leaves
         outputs, structure = tree.flatten(out)
         arrays = (*leaves, *outputs)
-        self._find(arrays, structure, leaves, out)(arrays)
-        return out
+        return self._find(arrays, structure, leaves, out), arrays
 
     def launch(self, leaves: Leaves) -> Launch:
         """For all leaves that `Native.describe` cannot tell from these, or if it is `ByType`, that have their types."""

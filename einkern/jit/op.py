@@ -82,19 +82,22 @@ class Op(Decorated):
             return hooks.capture(self, args, kwargs)
         if diverted():
             return self._inline(args, kwargs) if active() else self._watched(args, kwargs)
-        if kwargs and (out := kwargs.pop("out", None)) is not None:
+        out = kwargs.pop("out", None) if kwargs else None
+        arrays = args if out is None else (*args, out)
+        shortcuts, outline = self._shortcuts, native().describe(arrays)
+        key: Hashable = tuple(map(type, arrays)) if outline is None else outline
+        if kwargs or out is not None:
+            key = self._with_keywords(key, kwargs, out is None)
+        if not (launch := shortcuts.get(key)):
             flat, leaves = self._parse(args, kwargs)
-            return flat(leaves, out)
-        shortcuts, outline = self._shortcuts, native().describe(args)
-        key: Hashable = tuple(map(type, args)) if outline is None else outline
-        if launch := shortcuts.get(key := self._with_constants(key, kwargs) if kwargs else key):
-            return launch(args)
-        flat, leaves = self._parse(args, kwargs)
-        launch, given = flat.launch(leaves), [arg for arg in args if arg is not None]
-        are_leaves = len(leaves) == len(given) and all(map(operator.is_, leaves, given))
-        if key is not None and are_leaves and (outline is not None or isinstance(launch, ByType)):
-            remember(shortcuts, key, launch, len(args))
-        return launch(leaves)
+            given, (launch, arrays) = [array for array in arrays if array is not None], flat.launch_into(leaves, out)
+            are_leaves = len(arrays) == len(given) and all(map(operator.is_, arrays, given))
+            # Only a launch that makes its results skips None among its arguments.
+            is_direct = are_leaves and (out is None or len(given) == len(args) + 1)
+            if key is not None and is_direct and (outline is not None or isinstance(launch, ByType)):
+                remember(shortcuts, key, launch, len(arrays))
+        results = launch(arrays)
+        return results if out is None else out
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The same op on a NumPy interpreter of the IR, with no compiler."""
@@ -165,11 +168,13 @@ class Op(Decorated):
         flat, leaves = self._parse(args, kwargs)
         return watch.call(flat, leaves, lambda: flat(leaves, out), overwrites=out is not None)
 
-    def _with_constants(self, key: Hashable, kwargs: dict[str, Any]) -> Hashable | None:
+    def _with_keywords(self, key: Hashable, kwargs: dict[str, Any], allocates: bool) -> Hashable | None:
+        if not kwargs:
+            return key, allocates
         if not kwargs.keys() <= self._parameters.constant_names:
             return None
         try:
-            return key, *kwargs, *map(constant_key, kwargs.values())
+            return key, allocates, *kwargs, *map(constant_key, kwargs.values())
         except TypeError:
             return None
 

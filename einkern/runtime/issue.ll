@@ -1,5 +1,8 @@
 ; Queuing a call's launches on a CUDA stream. `%record->field` is the address of a field of a structure in records.py.
 
+declare ptr @PyByteArray_AsString(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+
 ; Packs a kernel's parameters and launches it. Each is stored as 8 bytes, of which the next overwrites the excess.
 define internal i32 @launch_on_gpu(ptr %queue, ptr %command, ptr %frame, ptr %stream) {
 entry:
@@ -98,8 +101,8 @@ done:
   ret i64 0
 }
 
-; Runs the commands from %start on. Returns 0 at their end, a driver's status negated, or at a pause the next command.
-define i64 @issue(ptr %queue, ptr %frame, i64 %start, ptr %stream) {
+; Returns 0 at the end of the commands, a driver's status negated, or at a pause the next command.
+define internal i64 @run_in_context(ptr %queue, ptr %frame, i64 %start, ptr %stream) {
 entry:
   %found = alloca ptr
   store ptr null, ptr %found
@@ -126,4 +129,20 @@ fail:
   %status.wide = zext i32 %status to i64
   %negative = sub i64 0, %status.wide
   ret i64 %negative
+}
+
+; issue(frame: bytearray) -> int, bound to a tuple that begins with the address of a queue. The first two cells of the
+; frame are the command to start from and the stream.
+define ptr @issue(ptr %self, ptr %bytes) {
+  %address = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %queue = call ptr @PyLong_AsVoidPtr(ptr %address)
+  %frame = call ptr @PyByteArray_AsString(ptr %bytes)
+  %start = load i64, ptr %frame
+  %stream.cell = getelementptr i64, ptr %frame, i64 1
+  %stream = load ptr, ptr %stream.cell
+  %thread = call ptr @PyEval_SaveThread() ; a launch waits if the stream is full
+  %outcome = call i64 @run_in_context(ptr %queue, ptr %frame, i64 %start, ptr %stream)
+  call void @PyEval_RestoreThread(ptr %thread)
+  %number = call ptr @PyLong_FromLongLong(i64 %outcome)
+  ret ptr %number
 }

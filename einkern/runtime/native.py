@@ -67,8 +67,8 @@ class Native:
         numpy_api = open_capsule(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)
         imports["PyArray_NewFromDescr"] = numpy_api[_NEW_FROM_DESCR]
 
-        methods = ("describe", "address", "run")
-        exports = (*methods, "enter", "issue", "replace_pool", "current_pool", "guest", "openmp")
+        methods = ("describe", "address", "run", "issue")
+        exports = (*methods, "enter", "replace_pool", "current_pool", "guest", "openmp")
         self._library = library = Library(code, exports, imports)
         self._methods = {name: _MethodDefinition(name.encode(), library.address(name), _METH_O) for name in methods}
         self.describe, self.address = self._function("describe", None), self._function("address", None)
@@ -76,8 +76,6 @@ class Native:
         self.current_pool = ctypes.c_void_p.from_address(library.address("current_pool"))
         self.openmp = records.OpenMP.from_address(library.address("openmp"))
         self.enter = library.address("enter")
-        pointer, number = ctypes.c_void_p, ctypes.c_int64
-        self.issue = ctypes.CFUNCTYPE(number, pointer, pointer, number, pointer)(library.address("issue"))
         self._guest = records.Guest.from_address(library.address("guest"))
         _keep_forever(self)  # workers and builtins point into it, even while the interpreter shuts down
 
@@ -92,6 +90,10 @@ class Native:
     def runner(self, launcher: records.Launcher, owner: object) -> Callable[[tuple[Any, ...]], Any]:
         """A builtin that runs `launcher` on a tuple of items, and keeps `owner` alive."""
         return self._function("run", (ctypes.addressof(launcher), launcher, owner))
+
+    def issuer(self, queue: records.Queue) -> Callable[[bytearray], int]:
+        """A builtin that runs the commands of `queue` on a frame."""
+        return self._function("issue", (ctypes.addressof(queue), queue))
 
     def _function(self, name: str, bound: object) -> Callable[[Any], Any]:
         function: Callable[[Any], Any] = _new_function(ctypes.addressof(self._methods[name]), bound, None)

@@ -38,7 +38,8 @@ class _GpuArrays(Adapter):
         outputs, structure = tree.flatten(out)
         given = (*leaves, *outputs)
         places = tuple([library_of(leaf) if is_on_gpu(leaf) else None for leaf in given])
-        calls: _Calls = flat.derived(_Calls, places, len(leaves), None if out is None else structure)
+        are_ready = tuple([place is OWN or type(x) in (float, bool) for place, x in zip(places, given, strict=True)])
+        calls: _Calls = flat.derived(_Calls, places, are_ready, len(leaves), None if out is None else structure)
         # An array of a DLPack producer may be anywhere, whatever its type.
         is_settled = PRODUCER not in places and all(
             place or _is_host_type(x) for place, x in zip(places, given, strict=True)
@@ -50,13 +51,18 @@ GPU_ARRAYS = _GpuArrays()
 
 
 class _Calls(ByType):
-    """With the library of each array, or None for what is on the host. The first `count` are the arguments."""
+    """With the library of each array, or None for what is on the host. Some need no conversion.
 
-    def __init__(self, flat: FlatOp, libraries: tuple[Any, ...], count: int, out: Hashable) -> None:
+    The first `count` are the arguments.
+    """
+
+    def __init__(
+        self, flat: FlatOp, libraries: tuple[Any, ...], are_ready: tuple[bool, ...], count: int, out: Hashable
+    ) -> None:
         self._flat, self._libraries, self._count, self._out = flat, libraries, count, out
         self._library = home = max(filter(None, libraries), key=lambda library: library.rank)
         self._model = libraries.index(home)
-        self._foreign = [(at, library) for at, library in enumerate(libraries) if library is not OWN]
+        self._foreign = [(at, library) for at, library in enumerate(libraries) if not are_ready[at]]
         self._visitors = [at for at, each in enumerate(libraries) if each and not (each is home and home.is_ordered)]
         self._launches: dict[Hashable, Launch] = {}
 

@@ -1,7 +1,7 @@
 """A GPU as the device that a launcher runs on."""
 
+import itertools
 import operator
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -92,24 +92,24 @@ class Gpu(Device):
         executable = self.load_on_gpu(variant, results, target)
         pairs = list(zip(variant.arguments + results, views, strict=False))
         strides = [step for layout, view in pairs if view for step in layout.run_time_strides(view)]
-        queue = Queue(executable, len(results), [*variant.sizes.values(), *strides], checks=len(variant.checks))
-        makers = [self.maker(layout) for layout in results] if count == inputs else []
-        workspace = self.maker(Layout.dense(UINT8, (queue.workspace_bytes,))) if queue.workspace_bytes else None
-        address, stream_of, model = self.address, self.stream, self._model
         readers = [
-            address if view else _bits_of(item, layout) for (layout, view), item in zip(pairs, given, strict=True)
+            ("Q", self.address) if view else _reader(item, layout)
+            for (layout, view), item in zip(pairs, given, strict=True)
         ]
-        outcomes = _Outcomes(variant, driver) if variant.checks else None
+        makers = [self.maker(layout) for layout in results] if count == inputs else []
+        letters = "".join(letter for letter, _ in readers) + "Q" * len(makers)
+        queue = Queue(executable, letters, [*variant.sizes.values(), *strides], checks=len(variant.checks))
+        workspace = self.maker(Layout.dense(UINT8, (queue.workspace_bytes,))) if queue.workspace_bytes else None
+        address, stream_of, model, reads = self.address, self.stream, self._model, [read for _, read in readers]
+        outcomes, call, run = _Outcomes(variant, driver) if variant.checks else None, operator.call, queue.__call__
 
         def launch(items: Leaves) -> Any:
             beside = items[model]
-            made = [make(beside) for make in makers]
-            cells = [*map(operator.call, readers, items), *map(address, made)]
-            if workspace:
-                cells.append(address(memory := workspace(beside)))  # noqa: F841, as it must outlive the launches
-            queue(cells, stream := stream_of(beside))
+            made = [*map(call, makers, itertools.repeat(beside))]
+            start = address(_kept := workspace(beside)) if workspace else 0
+            run(stream := stream_of(beside), *map(call, reads, items), *map(address, made), start)
             if outcomes:
-                return *made, *outcomes.read(cells[-1], stream)
+                return *made, *outcomes.read(start, stream)
             return made[0] if unwraps else made
 
         return launch, executable.image.hazards
@@ -134,7 +134,7 @@ class _Outcomes:
             for file, line in [check.site]
         ]
         for position, queue in enumerate(self._assertions):
-            queue([address + 8 * position], stream)
+            queue(stream, address + 8 * position, 0)
         return list(found)
 
 
@@ -184,11 +184,10 @@ def layout_of_view(view: DeviceArray) -> Layout:
     return Layout.strided(view._element, view.shape, [stride // view.itemsize for stride in view.strides])
 
 
-def _bits_of(item: Any, layout: Layout) -> Callable[[Any], int]:
-    """It reads items like this one, which is on the host."""
+def _reader(item: Any, layout: Layout) -> tuple[str, Callable[[Any], float]]:
+    """For items like this one, which is on the host: how `struct` packs their cell, and what it packs."""
     if isinstance(item, int):
-        return int
+        return "q", int
     if isinstance(item, float) and layout.dtype.size == 8:
-        pack = struct.Struct("<d").pack
-        return lambda number: int.from_bytes(pack(number), "little")
-    return lambda item: int(np.asarray(admit(item), layout.dtype.numpy).view(f"u{layout.dtype.size}"))
+        return "d", float
+    return "Q", lambda item: int(np.asarray(admit(item), layout.dtype.numpy).view(f"u{layout.dtype.size}"))

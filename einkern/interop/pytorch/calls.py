@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import is_grad_enabled
+from torch.autograd.graph import increment_version
 
 from einkern.errors import DeviceError
 from einkern.interop.pytorch.autograd import SYMBOLIC_NUMBERS, assembler, call, layouts_of, recorder, wanted_among
@@ -84,8 +85,13 @@ def _writer(flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
     outputs, structure = flatten(out)
     count, is_plain, direct = len(leaves), _are_plain((*leaves, *outputs)) and all(map(torch.is_tensor, outputs)), None
 
+    is_wanted = any(wanted_among((*leaves, *outputs)))
+
     def write(arrays: Leaves) -> None:
         nonlocal direct
+        if direct and not (_is_intercepted() or (is_wanted and is_grad_enabled())):
+            increment_version(arrays[count:])
+            return direct(arrays)
         if is_grad_enabled() and any(wanted_among(arrays)):
             raise RuntimeError(
                 f"{flat.name}(): functions with out=... arguments don't support automatic differentiation, but one of"
@@ -97,9 +103,9 @@ def _writer(flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
             with _as_tensors(arrays) as items:
                 return _copy_results(flat, items[:count], unflatten(structure, items[count:]))
         # First, since a call that fails may have written too.
-        torch.autograd.graph.increment_version([array for array in arrays[count:] if isinstance(array, torch.Tensor)])
+        increment_version([array for array in arrays[count:] if isinstance(array, torch.Tensor)])
         if is_plain:
-            direct = direct or Writer(flat.variant(layouts_of(leaves)), leaves, out, device_for(arrays))
+            direct = Writer(flat.variant(layouts_of(leaves)), leaves, out, device_for(arrays))
             direct(arrays)
         elif any(tensor.is_cuda for tensor in tensors):
             with _as_tensors(arrays) as items:

@@ -1,6 +1,6 @@
 """CUDA tensors. A call runs on PyTorch's current stream, and takes all of its memory from PyTorch's allocator."""
 
-import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +20,8 @@ from einkern.runtime.cuda.driver import DEFAULT_STREAM, Stream, primary_driver
 
 with private_parts_of(torch, OLDEST_TORCH):
     current_stream: Callable[[int], Stream] = torch._C._cuda_getCurrentRawStream
+    _current_device = torch._C._cuda_getDevice
+    _empty_on_current_device = operator.attrgetter("_dynamo.guards._empty_strided_cuda")(torch._C)
 
 
 class _TensorGpu(Gpu):
@@ -35,10 +37,15 @@ class _TensorGpu(Gpu):
         return lambda _: current_stream(ordinal)
 
     def maker(self, layout: Layout) -> Maker:
-        shape, strides = layout.shape, dense_strides(layout.shape, layout.order)
-        device = torch.device("cuda", self.driver.ordinal)
-        empty = functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(layout), device=device)
-        return lambda _: empty()
+        shape, strides = layout.shape, tuple(dense_strides(layout.shape, layout.order))
+        dtype, ordinal = torch_dtype(layout), self.driver.ordinal
+
+        def make(_: Any) -> Any:
+            if _current_device() == ordinal:
+                return _empty_on_current_device(shape, strides, dtype)  # as Inductor does, in half the time
+            return torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{ordinal}")
+
+        return make
 
     def view(self, item: Any) -> DeviceArray | None:
         if not (isinstance(item, torch.Tensor) and item.is_cuda):

@@ -1,6 +1,5 @@
 """A program that is loaded into one CUDA context, and the commands that launch it at given sizes."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,9 +40,9 @@ class GpuExecutable:
                 if block:
                     driver.upload(block.address, array.ravel("K").view(np.uint8), driver.side_stream)
             if image.prepare:
-                queue = Queue(self, 0, [0] * (image.slots - inputs - len(frozen)), image.prepare)
+                queue = Queue(self, "Q" * inputs, [0] * (image.slots - inputs - len(frozen)), image.prepare)
                 workspace = self._new(queue.workspace_bytes)
-                queue([0] * inputs + [workspace.address if workspace else 0], driver.side_stream)
+                queue(driver.side_stream, *[0] * inputs, workspace.address if workspace else 0)
                 driver.wait(driver.side_stream)
 
     def _new(self, size: int) -> pool.Block | None:
@@ -51,27 +50,29 @@ class GpuExecutable:
 
 
 class Queue:
-    """Launches on a stream, given the cells of the inputs, of the first `outputs` outputs, and of the workspace.
+    """Launches on a stream, given the values of the inputs, of the first outputs, and of the workspace.
 
-    The next `checks` outputs lie at the start of the workspace. `symbols` has the values of the slots after those.
+    `letters` says how `struct` packs each of the first two kinds. The next `checks` outputs lie at the start of the
+    workspace. `symbols` has the values of the slots after those.
     """
 
     def __init__(
         self,
         executable: GpuExecutable,
-        outputs: int,
+        letters: str,
         symbols: Sequence[int],
         steps: list[Launch | Rounds] | None = None,
         checks: int = 0,
     ) -> None:
         self._executable, self._driver, image = executable, executable.driver, executable.image
         self._may_need_keeping = any((*executable.frozen, executable.prepared))
-        workspace, reserved = executable.inputs + outputs, -(-8 * checks // 256) * 256
+        # The frame has the first command and the stream, the given cells, a zero, and then the counters of loops.
+        given: list[_Source] = [(cell, 0) for cell in range(2, 2 + len(letters))]
+        workspace, reserved = 2 + len(letters), -(-8 * checks // 256) * 256
         self._zero, self._cells = workspace + 1, workspace + 2
-        sources: list[_Source] = [(cell, 0) for cell in range(executable.inputs)]
-        sources += [(None, block.address if block else 0) for block in executable.frozen]
-        sources += [(cell, 0) for cell in range(executable.inputs, workspace)]
-        sources += [(workspace, 8 * n) for n in range(checks)] + [(None, value) for value in symbols]
+        sources = given[: executable.inputs] + [(None, block.address if block else 0) for block in executable.frozen]
+        sources += given[executable.inputs :] + [(workspace, 8 * n) for n in range(checks)]
+        sources += [(None, value) for value in symbols]
         sources += [(workspace, reserved), (None, executable.prepared.address if executable.prepared else 0)]
         self._values = [value for _, value in sources]
         self.workspace_bytes = reserved + evaluate(image.workspace_bytes, self._values)
@@ -80,37 +81,33 @@ class Queue:
         self._pauses: dict[int, tuple[int, int, int, int]] = {}  # the flag's cell and offset, the counter, the rounds
         self._add(image.steps if steps is None else steps, sources)
         commands = (records.Command * len(self._commands))(*self._commands)
-        self._record = records.Queue(commands, len(commands), self._driver.context, *self._driver.entry_points)
-        self._address, self._frame = ctypes.addressof(self._record), ctypes.c_uint64 * self._cells
-        self._issue = native().issue
+        record = records.Queue(commands, len(commands), self._driver.context, *self._driver.entry_points)
+        self._issue = native().issuer(record)
+        self._pack = struct.Struct(f"=8xQ{letters}Q{8 * (self._cells - self._zero)}x").pack
 
-    def __call__(self, cells: Sequence[int], stream: Stream) -> None:
-        """Each cell is an address, or the bits of a number."""
+    def __call__(self, stream: Stream, *cells: float) -> None:
         if self._may_need_keeping and stream and self._driver.is_capturing(stream):
             IN_GRAPHS.add(self._executable)
             self._may_need_keeping = False
-        frame = self._frame(*cells)
-        outcome = self._issue(self._address, frame, 0, stream)
-        while outcome:
+        frame = bytearray(self._pack(stream, *cells))
+        while outcome := self._issue(frame):
             if outcome < 0:
                 raise failure("to launch a kernel", described(-outcome))
-            outcome = self._issue(self._address, frame, self._after_pause(outcome, frame, stream), stream)
+            self._pause(outcome, memoryview(frame).cast("Q"), stream)
 
-    def _after_pause(self, following: int, frame: Any, stream: Stream) -> int:
+    def _pause(self, following: int, frame: memoryview, stream: Stream) -> None:
         """The kernels of a loop that has stopped do nothing, so the host need look only now and then."""
-        cell, offset, counter, times = self._pauses[following]
-        with self._driver.current():
-            if self._driver.is_capturing(stream):
-                if times > _MOST_CAPTURED_ROUNDS:
-                    raise DeviceError(
-                        "a CUDA graph cannot hold a `while_loop` whose steps are too large for one block, unless"
-                        f" its `max_steps` is at most {_MOST_CAPTURED_ROUNDS:,}"
-                    )
-                return following
-            self._driver.download(flag := np.zeros(1, np.uint8), frame[cell] + offset, stream)
-        if not flag[0]:
-            frame[counter] = times
-        return following
+        frame[0], (cell, offset, counter, times) = following, self._pauses[following]
+        if not self._driver.is_capturing(stream):
+            with self._driver.current():
+                self._driver.download(flag := np.zeros(1, np.uint8), frame[cell] + offset, stream)
+            if not flag[0]:
+                frame[counter] = times
+        elif times > _MOST_CAPTURED_ROUNDS:
+            raise DeviceError(
+                "a CUDA graph cannot hold a `while_loop` whose steps are too large for one block, unless its"
+                f" `max_steps` is at most {_MOST_CAPTURED_ROUNDS:,}"
+            )
 
     def _add(self, steps: list[Launch | Rounds], sources: list[_Source]) -> None:
         def locate(slot: int, offset: Formula = 0) -> tuple[int, int]:
@@ -146,4 +143,4 @@ def assertion(driver: Driver, passed: int, message: str, file: str, function: st
     launch = Launch("einkern_assert", 1, 1, "QqQQQI", [(0, 0), (4, 0), (1, 0), (2, 0), (3, 0), (5, 0)])
     code = Code(0, b"", Path(__file__).with_name("assertion.ptx").read_bytes() + b"\0")
     texts = [np.frombuffer(text.encode(errors="replace") + b"\0", np.uint8) for text in (message, file, function)]
-    return Queue(GpuExecutable(GpuImage(code, 6, [], [launch], 0, 0, ()), 1, texts, driver), 0, [passed, line])
+    return Queue(GpuExecutable(GpuImage(code, 6, [], [launch], 0, 0, ()), 1, texts, driver), "Q", [passed, line])
