@@ -64,7 +64,6 @@ def race(case: Case, device: torch.device, compiles: bool, makes_tensors: bool) 
 
     torch.manual_seed(0)
     torch.compiler.reset()
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = case.precision is not None
     made = case.make()
     arguments = moved()
     sample = theirs(*arguments)
@@ -97,6 +96,7 @@ def main() -> str | None:
     for group, cases in groups.items():
         ratios: dict[str, list[float]] = {"eager": [], "Inductor": []}
         for name in filter(cases.__contains__, chosen):
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = bool(cases[name].precision)
             try:
                 compiles = group in WITH_INDUCTOR and not options.no_compile
                 seconds, size, error = race(cases[name], device, compiles, makes_tensors=group not in WITH_INDUCTOR)

@@ -20,6 +20,10 @@ def pytest_addoption(parser):
     parser.addoption("--strict-tools", action="store_true", help="fail the tests that would skip for want of a program")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # so that a collection does not go through all that was imported
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache_and_verified_passes(tmp_path_factory):
     """Everything compiles afresh, and the verifier runs after every pass."""

@@ -143,6 +143,10 @@ class ScanLoop(Generic[T]):
     scan: Scan
     body: list[T | ScanLoop[T]]
 
+    def has(self, kind: type[Scan]) -> bool:
+        """Whether it, or a loop within it, is of that kind."""
+        return isinstance(self.scan, kind) or any(isinstance(item, ScanLoop) and item.has(kind) for item in self.body)
+
 
 def fused_operator(reduction: Reduction) -> str | None:
     """The one that takes two factors and a total, and so makes a term and adds it."""

@@ -40,16 +40,12 @@ def fuse(nests: list[Nest | ScanLoop[Nest]], memory: Memory) -> list[Item]:
 
 def _loop(loop: ScanLoop[Nest], body: list[Item]) -> Item:
     """In a lone row kernel each thread reads only the states that it wrote, so it can take all the steps by itself."""
-    if _has_sweep(loop):
+    if loop.has(Sweep):
         return ScanLoop(loop.scan, body)
     match body:
         case [RowKernel(scan=None) as kernel] if not isinstance(loop.scan, While):
             return replace(kernel, scan=loop.scan)
     return LoopKernel.of(loop, len(leaves_of(body))) or ScanLoop(loop.scan, body)
-
-
-def _has_sweep(loop: ScanLoop[Nest]) -> bool:
-    return isinstance(loop.scan, Sweep) or any(isinstance(item, ScanLoop) and _has_sweep(item) for item in loop.body)
 
 
 def _join(items: list[Item], nest: Nest, memory: Memory) -> bool:

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from einkern.compiler.gpu.accumulators import target_of
+from einkern.compiler.gpu.chains import is_chained
 from einkern.compiler.gpu.cooperative import Cooperative
 from einkern.compiler.gpu.emitter import PROCESSORS, THREADS, Emitter
 from einkern.compiler.gpu.memory import Memory, power_of_two
@@ -21,7 +22,7 @@ from einkern.compiler.measures import ceil_div, elements, extent_of, length, vol
 from einkern.compiler.nests import Nest, ScanLoop, leaves_of, loops_within
 from einkern.ir import affine, build
 from einkern.ir.gpu import WARP, Barrier, Break
-from einkern.ir.nodes import Axis, Extent, Load, Scan, Tensor, Tiled, While
+from einkern.ir.nodes import Axis, Extent, Load, Scan, Tensor, While
 
 _Parts: TypeAlias = dict[Nest, Nest]  # what one block runs of each nest
 
@@ -40,11 +41,11 @@ class LoopKernel:
     def of(loop: ScanLoop[Nest], launches: int) -> LoopKernel | None:
         """If it would be quicker than so many launches for each step."""
         nests: list[Nest] = leaves_of(loop.body)
-        if not 0 < len(nests) <= _MOST_NESTS or any(x.reduction and isinstance(x.reduction.body, Tiled) for x in nests):
+        if not 0 < len(nests) <= _MOST_NESTS or any(map(is_chained, nests)):
             return None
         parts, blocks = {nest: nest for nest in nests}, list[Axis]()
         state = max(loop.scan.states, key=elements, default=None)
-        for dim, size in enumerate(state.shape if state and not _has_while(loop) else ()):
+        for dim, size in enumerate(state.shape if state and not loop.has(While) else ()):
             wanted = max(map(_points, parts.values())) / _BLOCK_POINTS
             block = Axis("part", _divisor_near(size, wanted))
             if state and length(block) > 1 and (cut := _cut(parts, state, dim, block)):
@@ -158,7 +159,3 @@ def _points(nest: Nest) -> int:
 def _work(items: Sequence[Nest | ScanLoop[Nest]], parts: _Parts) -> int:
     """Of one step of each loop, as a launch for each of its kernels would also be."""
     return sum(_work(x.body, parts) if isinstance(x, ScanLoop) else _points(parts[x]) for x in items)
-
-
-def _has_while(loop: ScanLoop[Nest]) -> bool:
-    return isinstance(loop.scan, While) or any(isinstance(x, ScanLoop) and _has_while(x) for x in loop.body)

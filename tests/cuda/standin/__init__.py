@@ -53,7 +53,7 @@ class StandIn:
         library = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         entries = [f"STANDIN_ENTRY({name})" for name in re.findall(r"__global__ void .*\n(\w+)\(", source)]
         if not library.exists():
-            _run("g++", *_KERNEL_FLAGS, "-xc++", "-", "-xnone", self.path, "-lm", "-lc", "-lgcc", "-o", library,
+            _run("g++", *_KERNEL_FLAGS, "-xc++", "-", "-xnone", self.path, "-lgcc", "-o", library,
                  text="\n".join([source, *entries]))  # fmt: skip
         return f"standin:{library}\0".encode(), f"standin ptx:{library}\0".encode()
 
