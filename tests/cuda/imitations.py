@@ -49,12 +49,17 @@ class Unordered:
         self.standin, self.like = standin, ek.to_device(values, "cuda")
         self.address = int(call("cuMemAlloc", values.nbytes))
         write(self.address, values, 0)
+        call("cuStreamSynchronize", 0)
 
     def __del__(self):
         self.standin.poison(self.address, self.like.size * self.like.itemsize)
 
     def __dlpack_device__(self):
         return self.like.__dlpack_device__()
+
+    @property
+    def __cuda_array_interface__(self):
+        raise AttributeError("as JAX's does for bfloat16")
 
     def __dlpack__(self, stream=None):
         like = self.like

@@ -228,6 +228,8 @@ def test_out_of_memory_comes_after_the_pool_has_given_back_its_own(standin):
             ek.op(lambda x, length=length: x + ek.zeros(length))(x)
         with pytest.raises(ek.DeviceError, match=r"allocate 16,384 bytes \(out of memory\); free some"):
             ek.op(lambda x: x + ek.zeros(4096))(x)
+        ek.op(lambda x: x + ek.zeros(2000))(x)
+        assert host(ek.op(lambda x: x * ek.asarray(np.ones(2000, "float32")).sum())(x)) == 2000 * whole(1)
     finally:
         standin.set_free_bytes(before)
 

@@ -110,6 +110,14 @@ def test_rows_that_choose_alike_share_tiles():
     assert check(function, *arguments).compile(*arguments, target="sm_86").explain().count("shared memory") == 3
 
 
+def test_a_dynamic_number_of_rows_that_choose_may_be_none():
+    op = ek.op(lambda x, w, ids: (x[:, None] @ w[ids])[:, 0], dynamic={"x": (0,), "ids": (0,)})
+    for count in (800, 0, 1):
+        arguments = whole(count, 16), whole(3, 16, 16), integers(3, count)
+        assert_close(run(op, *arguments), op.reference(*arguments), 0)
+    assert "shared memory" in op.compile(*arguments, target="sm_86").explain()
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_the_gradient_of_ranges_that_may_overlap(monkeypatch, overlaps):
     def bags(table, ids, starts, stops):

@@ -122,3 +122,14 @@ def test_a_tensor_beside_other_libraries_arrays(cuda):
     np.testing.assert_array_equal(ek.to_device(own, "cpu"), 4 * X.numpy() + 1)
     gc.collect()
     assert alive() is None
+
+
+def test_a_tensor_beside_a_reversed_or_read_only_array(cuda):
+    add, values = ek.op(lambda x, y: x + y), X.numpy()[::-1, ::-2]
+    x, backwards, out = X[:, :12].contiguous(), Foreign(values), Foreign(np.zeros_like(X)[::-1, :12])
+    fixed = backwards.view(data=(backwards.__cuda_array_interface__["data"][0], True))
+    assert_close(add(x.cuda(), fixed).cpu().numpy(), x.numpy() + values)
+    add(x.cuda(), backwards, out=out)
+    assert_close(ek.to_device(out, "cpu"), x.numpy() + values)
+    with pytest.raises(ek.ShapeError, match="read-only"):
+        add(x.cuda(), 1.0, out=fixed)

@@ -52,12 +52,10 @@ def test_the_stand_in_defers_work_and_enforces_the_rules_of_capture(standin):
             call(name, *arguments)
 
 
-def test_a_call_runs_on_the_stream_of_its_arrays_and_orders_the_others(standin):
+def test_a_call_is_ordered_before_and_after_the_streams_of_its_arrays(standin):
     first, second = new_stream(), new_stream()
     x, y, z = late(X, first), late(2 * X, second), ek.op(lambda x: 4 * x)(on_gpu(X))
-    standin.take_log()
     result = ek.op(lambda x, y, z: x + y + z)(x, y, z)
-    assert [line for line in standin.take_log() if "launch" in line] == [f"launch {standin.number(first)}"]
     write(address_of(y), 0 * X, second)
     assert not host(y).any()
     assert_close(host(result), 7 * X)
@@ -150,6 +148,7 @@ def test_a_graph_keeps_the_workspace_that_no_library_gave(standin):
     host(op(x))
     with capturing(stream) as replay:
         result = op(x)
+    assert result.__cuda_array_interface__["stream"] == 1
     others = [on_gpu(np.ones_like(X)) for _ in range(4)]
     replay()
     call("cuStreamSynchronize", stream)

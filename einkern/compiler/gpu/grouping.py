@@ -32,7 +32,7 @@ def _grouped(stage: Stage, choice: Choice, height: int) -> Stage:
     group = Axis("group", by_id.counts.shape[0])  # the last has the rows whose subscripts are outside
     count, start = (Load(table, (group,), False) for table in (by_id.counts, by_id.starts))
     firsts = sums_before((), group, affine.floordiv(affine.add(build.clamp(count, 0, total), height - 1), height))
-    tile = Axis("tile", affine.extent(affine.add(affine.quotient(total, height), group.extent)))
+    tile = Axis("tile", build.smaller(affine.add(affine.quotient(total, height), group.extent), total))
     row = Axis("row", height)
     begun = ordering.bisect([tile], group.extent, lambda at: build.apply("le", Load(firsts, (at,), False), tile))
     own = stored(affine.add(begun, -1), [tile])

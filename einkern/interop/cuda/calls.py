@@ -19,7 +19,7 @@ from einkern.language import tree
 from einkern.language.sites import error
 from einkern.runtime.cuda import arrays
 from einkern.runtime.cuda.arrays import DeviceArray
-from einkern.runtime.cuda.driver import DEFAULT_STREAM, Driver
+from einkern.runtime.cuda.driver import Driver
 
 
 class _GpuArrays(Adapter):
@@ -80,8 +80,8 @@ class _Calls(ByType):
         launch = self._launches.get(key) or remember(self._launches, key, self._bind(items), len(items))
         if not self._visitors:
             return launch(items) if home is OWN else self._exported(launch(items), model)
-        views, others = list(items), set() if home.is_ordered else {DEFAULT_STREAM}  # that of the pool's memory
-        with visiting([items[at] for at in self._visitors], others, driver, stream):
+        views = list(items)
+        with visiting([items[at] for at in self._visitors], driver, stream):
             for at in self._visitors:
                 views[at] = dataclasses.replace(items[at], _stream=stream)
             results = launch(tuple(views))

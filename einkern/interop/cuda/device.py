@@ -139,7 +139,7 @@ class _Outcomes:
 
 
 @contextmanager
-def visiting(views: Sequence[DeviceArray], others: set[Stream], driver: Driver, stream: Stream) -> Iterator[None]:
+def visiting(views: Sequence[DeviceArray], driver: Driver, stream: Stream) -> Iterator[None]:
     """Round work on `stream` that uses arrays which other streams make, read or free.
 
     Each of those waits in turn, and the arrays live until the work has run. A captured graph runs at a time of its
@@ -147,7 +147,7 @@ def visiting(views: Sequence[DeviceArray], others: set[Stream], driver: Driver, 
     """
     with driver.current():
         is_queued = not driver.is_capturing(stream)
-        others = {*others, *(view._stream for view in views)} - {stream} if is_queued else set()
+        others = {view._stream for view in views} - {stream} if is_queued else set()
         for other in others:
             driver.order(other, stream)
     try:

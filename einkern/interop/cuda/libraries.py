@@ -56,7 +56,7 @@ class Library:
         memory, size = pool.pool_of(driver), pool.size_class(layout.size_in_bytes)
 
         def make(beside: DeviceArray) -> DeviceArray:
-            if beside._stream and driver.is_capturing(beside._stream):
+            if beside._stream:  # which is being captured
                 IN_GRAPHS.add(block := memory.new(size))
             else:
                 block = memory.take(size)
@@ -65,7 +65,7 @@ class Library:
         return make
 
     def export(self, result: DeviceArray, model: Any) -> Any:
-        """What a maker gave, as the user gets it. The default stream has been made to wait for it."""
+        """What a maker gave, as the user gets it."""
         result._stream = DEFAULT_STREAM
         return result
 
@@ -80,7 +80,9 @@ class _Interfaced(Library):
         return primary_driver(owner_of(address) if address else current_ordinal())
 
     def stream(self, leaf: Any, driver: Driver) -> Stream:
-        return stream_named(leaf.__cuda_array_interface__.get("stream"))
+        """That of the pool, unless a graph is to have the call."""
+        named = stream_named(leaf.__cuda_array_interface__.get("stream"))
+        return named if driver.is_capturing(named) else DEFAULT_STREAM
 
     def view(self, leaf: Any, driver: Driver, stream: Stream) -> DeviceArray:
         interface = leaf.__cuda_array_interface__
@@ -103,8 +105,8 @@ class _Producer(Library):
     def view(self, leaf: Any, driver: Driver, stream: Stream) -> DeviceArray:
         with driver.current():
             address, element, shape, steps, writable, owner = borrow(leaf, stream=stream or LEGACY_STREAM)
-        if not writable and hasattr(type(leaf), "__cuda_array_interface__"):  # an older capsule cannot say
-            writable = not leaf.__cuda_array_interface__["data"][1]
+        if not writable and (interface := getattr(leaf, "__cuda_array_interface__", None)):
+            writable = not interface["data"][1]  # an older capsule cannot say
         strides = tuple([step * element.size for step in steps])
         return DeviceArray(shape, strides, element, address, driver, stream, owner, writable)
 

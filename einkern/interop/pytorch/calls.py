@@ -55,7 +55,7 @@ class Tensors(Adapter):
 
         def general(leaves: Leaves) -> Any:
             may_be_saved = is_grad_enabled() and any(wanted_among(leaves))
-            with _as_tensors(tuple([leaf for leaf in leaves if leaf is not None]), may_be_saved) as items:
+            with _as_tensors(tuple([leaf for leaf in leaves if leaf is not None]), len(leaves), may_be_saved) as items:
                 return call(flat, tuple([_as_argument(item, may_be_saved) for item in items]))
 
         if not _are_plain(leaves):
@@ -100,7 +100,7 @@ def _writer(flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
         tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
         leaves, out = arrays[:count], unflatten(structure, arrays[count:])
         if _is_intercepted() or not all(map(_is_in_memory, tensors)):
-            with _as_tensors(arrays) as items:
+            with _as_tensors(arrays, count) as items:
                 return _copy_results(flat, items[:count], unflatten(structure, items[count:]))
         # First, since a call that fails may have written too.
         increment_version([array for array in arrays[count:] if isinstance(array, torch.Tensor)])
@@ -108,7 +108,7 @@ def _writer(flat: FlatOp, leaves: Leaves, out: Any) -> Launch:
             direct = Writer(flat.variant(layouts_of(leaves)), leaves, out, device_for(arrays))
             direct(arrays)
         elif any(tensor.is_cuda for tensor in tensors):
-            with _as_tensors(arrays) as items:
+            with _as_tensors(arrays, count) as items:
                 items = tuple([item if torch.is_tensor(item) else _as_argument(item) for item in items])
                 out = unflatten(structure, items[count:])
                 Writer(flat.variant(layouts_of(items[:count])), items[:count], out, device_for(items))(items)
@@ -143,14 +143,14 @@ def _is_in_memory(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or is_zero_tensor(tensor))
 
 
-def _as_tensors(leaves: Leaves, copies: bool = False) -> AbstractContextManager[Leaves]:
-    """With tensors for other libraries' arrays on a GPU."""
+def _as_tensors(leaves: Leaves, inputs: int, copies: bool = False) -> AbstractContextManager[Leaves]:
+    """With tensors for other libraries' arrays on a GPU. The first `inputs` are only read."""
     visitors = [at for at, leaf in enumerate(leaves) if not isinstance(leaf, _NATIVE) and is_on_gpu(leaf)]
     if not (visitors and torch.cuda.is_available()):
         return nullcontext(leaves)
     from einkern.interop.pytorch.gpu import as_tensors
 
-    return as_tensors(leaves, visitors, copies)
+    return as_tensors(leaves, visitors, inputs, copies)
 
 
 def _as_argument(leaf: Any, may_be_saved: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """CUDA tensors. A call runs on PyTorch's current stream, and takes all of its memory from PyTorch's allocator."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +9,16 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from einkern.errors import ShapeError
 from einkern.interop.cuda.device import Gpu, require_on, visiting
 from einkern.interop.cuda.libraries import OWN, Maker, library_of
 from einkern.interop.pytorch.memory import torch_dtype
 from einkern.interop.releases import OLDEST_TORCH, private_parts_of
 from einkern.jit.arguments import Leaves
 from einkern.jit.layout import Layout, dense_strides
+from einkern.jit.op import Op
 from einkern.language.operands import element_type
+from einkern.language.sites import error
 from einkern.runtime.cuda.arrays import DeviceArray
 from einkern.runtime.cuda.driver import DEFAULT_STREAM, Stream, primary_driver
 
@@ -60,17 +64,40 @@ def gpu_of(leaves: Sequence[Any]) -> Gpu:
     return _TensorGpu(primary_driver(model.get_device()), OWN, 0)
 
 
+@Op
+def _flipped(array: Any, *, steps: tuple[int, ...]) -> Any:
+    return array[tuple(slice(None, None, step) for step in steps)]
+
+
 @contextmanager
-def as_tensors(leaves: Leaves, visitors: Sequence[int], copies: bool) -> Iterator[Leaves]:
-    """`leaves`, with tensors for other libraries' arrays at `visitors`. Those are safe to use within the block."""
+def as_tensors(leaves: Leaves, visitors: Sequence[int], inputs: int, copies: bool) -> Iterator[Leaves]:
+    """`leaves`, with tensors for other libraries' arrays at `visitors`. Those are safe to use within the block.
+
+    The first `inputs` are only read. A tensor has no negative strides, so such an array goes through a copy.
+    """
     driver = primary_driver(library_of(leaves[visitors[0]]).driver(leaves[visitors[0]]).ordinal)
-    stream, items, views = current_stream(driver.ordinal), list(leaves), []
+    stream, items, views = current_stream(driver.ordinal), list(leaves), dict[int, DeviceArray]()
     for at in visitors:
         library = library_of(leaves[at])
-        views.append(library.view(leaves[at], library.driver(leaves[at]), stream))
-        require_on(driver, leaves[at], views[-1])
-    with visiting(views, set(), driver, stream):
-        for at, view in zip(visitors, views, strict=True):
-            tensor = from_dlpack(view.__dlpack__(stream=-1))
-            items[at] = tensor.clone() if copies else tensor
+        views[at] = library.view(leaves[at], library.driver(leaves[at]), stream)
+        require_on(driver, leaves[at], views[at])
+        if at >= inputs and not views[at]._writable:
+            raise error(ShapeError, "`out` holds a read-only array")
+    with visiting(list(views.values()), driver, stream):
+        forwards = {at: _forwards(view) for at, view in views.items()}
+        for at, (tensor, steps) in forwards.items():
+            items[at] = _flipped(tensor, steps=steps) if -1 in steps else tensor.clone() if copies else tensor
         yield tuple(items)
+        for at, (tensor, steps) in forwards.items():
+            if at >= inputs and -1 in steps:
+                _flipped(items[at], steps=steps, out=tensor)
+
+
+def _forwards(view: DeviceArray) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """The same memory with no axis reversed, and -1 for each that was."""
+    steps = tuple([-1 if stride < 0 else 1 for stride in view.strides])
+    start = view._address + sum(
+        min(stride, 0) * max(size - 1, 0) for stride, size in zip(view.strides, view.shape, strict=True)
+    )
+    plain = dataclasses.replace(view, strides=tuple(map(abs, view.strides)), _address=start, _writable=True)
+    return from_dlpack(plain.__dlpack__(stream=-1)), steps

@@ -46,17 +46,12 @@ class Pool:
             self._driver.let_go()
             if self._has_much_returned():
                 self._take_back()
-            try:
-                place = next(_drain(shelf), None) or (self._driver.allocate(size), size)
-            except OutOfMemoryError:
-                self.release()
-                place = self._driver.allocate(size), size
-        return Block(place, shelf)
+            return Block(next(_drain(shelf), None) or self._allocate(size), shelf)
 
     def new(self, size: int) -> Block:
-        """Memory that no stream has used, and that any may. This never waits, so a capture allows it."""
+        """Memory that no stream has used, and that any may. Unless there is none, this waits for nothing."""
         with self._driver.current():
-            return Block((self._driver.allocate(size), size), self._returned)
+            return Block(self._allocate(size), self._returned)
 
     def lend(self, block: Block) -> None:
         """Another library may use it on any stream, and drop it while that work is still queued."""
@@ -74,6 +69,13 @@ class Pool:
         """Releases, if that is worth a wait. The captured arrays of ops that have died may be much."""
         if self._has_much_returned():
             self.release()
+
+    def _allocate(self, size: int) -> tuple[int, int]:
+        try:
+            return self._driver.allocate(size), size
+        except OutOfMemoryError:
+            self.release()
+        return self._driver.allocate(size), size
 
     def _has_much_returned(self) -> bool:
         sizes = [size for _, size in self._returned]
