@@ -71,7 +71,7 @@ class Reads:
         It would cost work, and make a NaN of an infinite cotangent.
         """
         if not cuts:
-            stage = Stage((*self._batch, *fixed), tuple(over), "add" if over else None, body, precision)
+            stage = Stage((*self._batch, *fixed), tuple(over), "add", body, precision)
             return build.load(stage, (*self._batch, *fixed.values()), guarded=True)
         taps, residue, full = cuts[0]
 

@@ -329,7 +329,9 @@ class Slice(Array):
 
 class _InterningStages(_Interning):
     def __call__(cls, axes: Any, over: Any, combiner: Any, body: Any, precision: Any = "highest") -> Any:
-        return super().__call__(axes, over, combiner, body, precision if over else "highest")
+        if not over:  # nothing is combined
+            combiner, precision = None, "highest"
+        return super().__call__(axes, over, combiner, body, precision)
 
 
 @dataclass(eq=False, repr=False)
@@ -350,8 +352,7 @@ class Stage(Tensor, metaclass=_InterningStages):
 
     def with_loops(self, axes: Iterable[Axis], over: Iterable[Axis], body: Expr) -> Stage:
         """A stage that combines as this one does."""
-        over = tuple(over)
-        return Stage(tuple(axes), over, self.combiner if over else None, body, self.precision)
+        return Stage(tuple(axes), tuple(over), self.combiner, body, self.precision)
 
     @cached_property  # not at once, since a trace may learn an extent late
     def shape(self) -> tuple[Extent, ...]:  # type: ignore[override]

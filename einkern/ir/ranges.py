@@ -92,7 +92,7 @@ def reduction(
     """
     own = [each for each in ranges if each.axis in over]
     if not own:
-        return Stage(tuple(axes), tuple(over), combiner if over else None, body, precision)
+        return Stage(tuple(axes), tuple(over), combiner, body, precision)
     over = rows_first(over, {each.axis: each.rows for each in own})
     if combiner == "add" or len(over) == 1:
         return Stage(tuple(axes), over, combiner, within(own, body), precision)

@@ -44,9 +44,10 @@ def test_random_programs(seed):
     check_on_gpu(random_program(seed))
 
 
-@pytest.mark.parametrize("seed", [0, 4, 13, 56])
 @pytest.mark.parametrize(
-    ("write", "compare"), [(pair_program, check_on_gpu), (irregular_program, irregular_checks.check_on_gpu)]
+    ("write", "compare", "seed"),
+    [(pair_program, check_on_gpu, seed) for seed in (0, 4, 13, 56)]
+    + [(irregular_program, irregular_checks.check_on_gpu, seed) for seed in (0, 4, 13, 56, 1266)],
 )
 def test_random_programs_scheduled_as_large_ones(monkeypatch, tmp_path, write, compare, seed):
     monkeypatch.setenv("EINKERN_CACHE_DIR", str(tmp_path))

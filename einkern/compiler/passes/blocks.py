@@ -70,7 +70,7 @@ class Blocks:
             at = build.smaller(affine.combine([(self.block, self.height), (within, 1)]), affine.add(row.extent, -1))
             value, over = traverse.substitute(value, {row: affine.index(at)}), (*over, within)
         axes = tuple(axis for axis in (*self.grid.batch, self.block, *kept) if axis in value.axes)
-        return Load(Stage(axes, tuple(over), combiner if over else None, value), axes, False)
+        return Load(Stage(axes, tuple(over), combiner, value), axes, False)
 
     def placed(self, value: Expr) -> Expr:
         """From coordinates to the axes of a block."""

@@ -93,7 +93,7 @@ class RangeHull:
         width = build.where(build.apply("lt", low, high), build.apply("sub", high, low), affine.index(0))
         height = self.blocks.height if self.blocks.grid.row in start.axes | count.axes else 1
         waste = affine.combine([(width, height), (over_rows("add", count), -costs.SWEPT_WASTE)])
-        wasted = Load(Stage((), in_order(waste.axes), "add" if waste.axes else None, waste), (), False)
+        wasted = Load(Stage((), in_order(waste.axes), "add", waste), (), False)
         fits = _all(build.inside([width], [affine.add(most, 1)]))
         return build.apply("and", build.apply("le", wasted, affine.index(0)), fits), low, width
 
@@ -115,7 +115,7 @@ class RangeHull:
 
 def has_no_nan(tensor: Tensor) -> Expr:
     axes = build.fresh_axes(tensor.shape)
-    peak = Load(Stage((), axes, "maximum" if axes else None, build.load(tensor, axes)), (), False)
+    peak = Load(Stage((), axes, "maximum", build.load(tensor, axes)), (), False)
     return build.apply("eq", peak, peak)
 
 

@@ -58,7 +58,7 @@ def _with_flag(loop: While) -> While:
 
     def anywhere(running: Tensor) -> Stage:
         axes = build.fresh_axes(running.shape)
-        return Stage((), axes, "maximum" if axes else None, build.load(running, axes))
+        return Stage((), axes, "maximum", build.load(running, axes))
 
     states, initial, updated = loop.states, loop.initial, loop.updated
     return While(
