@@ -82,7 +82,9 @@ class Op(Decorated):
             return hooks.capture(self, args, kwargs)
         if diverted():
             return self._inline(args, kwargs) if active() else self._watched(args, kwargs)
-        out = kwargs.pop("out", None) if kwargs else None
+        if not kwargs and (launch := self._shortcuts.get(native().describe(args))):  # the commonest call, kept short
+            return launch(args)
+        out = kwargs.pop("out", None)
         arrays = args if out is None else (*args, out)
         shortcuts, outline = self._shortcuts, native().describe(arrays)
         key: Hashable = tuple(map(type, arrays)) if outline is None else outline
