@@ -107,7 +107,7 @@ def main() -> int:
     if unknown := set(options.names) - known.keys():
         parser.error(f"no part is named {' or '.join(sorted(unknown))}; choose from {', '.join(known)}")
     options.out.mkdir(parents=True, exist_ok=True)
-    all_passed, report = True, options.out / "report.md"
+    all_passed, report, top = True, options.out / "report.md", heading()
     with tempfile.TemporaryDirectory() as cache:
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         settings = {"EINKERN_TEST_GPU": "1", "EINKERN_CACHE_DIR": cache, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
@@ -117,7 +117,7 @@ def main() -> int:
             print(section, flush=True)
             (options.out / f"{name}.md").write_text(section)
             sections = [file.read_text() for each in known if (file := options.out / f"{each}.md").exists()]
-            report.write_text("\n".join([heading(), *sections]))
+            report.write_text("\n".join([top, *sections]))
     print(f"The report is {report}")
     return int(not all_passed)
 

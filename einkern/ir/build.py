@@ -93,6 +93,11 @@ def smaller(left: Extent, right: Extent) -> Extent:
     return affine.extent(apply("minimum", affine.index(left), affine.index(right)))
 
 
+def in_piece(piece: Expr, member: Axis, size: Extent) -> Expr:
+    """Where `member` of that piece lies among `size` points. The last point stands in for those beyond it."""
+    return affine.index(smaller(affine.add(affine.multiply(piece, member.extent), member), affine.add(size, -1)))
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce(lambda left, right: apply("and", left, right), conditions, TRUE)
 

@@ -17,9 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 OPERATORS = {info.full_name: info for info in common_methods_invocations.op_db}
 # It sets a seed round a random operator, in a way that Dynamo cannot trace.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-common_utils.extract_test_fn = lambda: (
-    None
-)  # it looks for a `unittest` case in the stack, at a tenth of a second a time
+# It looks for a `unittest` case in the stack, at a tenth of a second a time.
+common_utils.extract_test_fn = lambda: None
 
 # Their results are random or undefined, so only the shapes and types can be compared.
 UNREPEATABLE = re.compile(

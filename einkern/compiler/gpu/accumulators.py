@@ -109,6 +109,10 @@ def target_of(nest: Nest) -> Load:
     return Load(nest.tensor, nest.subscripts, False)
 
 
+def accesses_of(nest: Nest) -> list[Load]:
+    return [target_of(nest), *nest.loads]
+
+
 def finished(nest: Nest, total: Expr | None, values: Mapping[Axis, Expr]) -> Expr:
     """What `nest` stores at `values`, given the outcome of its reduction."""
     value = traverse.replace(nest.value, {nest.reduction.total: total}) if nest.reduction and total else nest.value

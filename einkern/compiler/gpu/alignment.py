@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from einkern.compiler.gpu.accumulators import target_of
+from einkern.compiler.gpu.accumulators import accesses_of
 from einkern.compiler.gpu.memory import Memory
 from einkern.compiler.nests import Nest
 from einkern.ir import affine, build, traverse
@@ -27,7 +27,7 @@ def aligned(members: Sequence[Nest], memory: Memory) -> Aligned | None:
     """None if no row has a dynamic length or stride."""
     sizes: list[Extent] = []
     run = 1
-    for access in [access for nest in members for access in (target_of(nest), *nest.loads) if access.axes]:
+    for access in [access for nest in members for access in accesses_of(nest) if access.axes]:
         strides = memory.strides(access.tensor)
         rows = [size for size, stride in zip(access.tensor.shape, strides, strict=True) if stride == 1 and size != 1]
         steps = [stride for stride in strides if isinstance(stride, Symbol) and stride.bounds[0] < 0]

@@ -22,9 +22,8 @@ def group_rows_in_tiles(node: Node) -> Node | None:
     if not (isinstance(node, Stage) and (choice := choice_in(node))):
         return None
     each = volume(choice.rows) // max(volume(choice.places), 1)
-    return (
-        _grouped(node, choice, _MOST_ROWS if each >= 2 * _MOST_ROWS else _FEWEST_ROWS) if each >= _FEWEST_ROWS else None
-    )
+    height = _MOST_ROWS if each >= 2 * _MOST_ROWS else _FEWEST_ROWS
+    return _grouped(node, choice, height) if each >= _FEWEST_ROWS else None
 
 
 def _grouped(stage: Stage, choice: Choice, height: int) -> Stage:

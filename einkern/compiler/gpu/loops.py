@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from einkern.compiler.gpu.accumulators import target_of
+from einkern.compiler.gpu.accumulators import accesses_of
 from einkern.compiler.gpu.chains import is_chained
 from einkern.compiler.gpu.cooperative import Cooperative
 from einkern.compiler.gpu.emitter import PROCESSORS, THREADS, Emitter
@@ -112,11 +112,13 @@ def _cut(parts: _Parts, tensor: Tensor, dim: int, block: Axis) -> _Parts | None:
         return piece is not None and affine.floordiv(subscript, piece) is block
 
     pending = list(parts)
-    while ready := [nest for nest in pending if any(x.tensor in dims for x in _accesses(nest) if x.tensor in written)]:
+    while ready := [
+        nest for nest in pending if any(x.tensor in dims for x in accesses_of(nest) if x.tensor in written)
+    ]:
         for nest in ready:
             pending.remove(nest)
             part = parts[nest]
-            leader = next(x for x in _accesses(part) if x.tensor in dims and x.tensor in written)
+            leader = next(x for x in accesses_of(part) if x.tensor in dims and x.tensor in written)
             terms = affine.terms(leader.subscripts[dims[leader.tensor]])[0]
             axis = max((term for term in terms if term[0] in part.axes), key=lambda term: term[1], default=[None])[0]
             if not isinstance(axis, Axis) or (piece := _piece(axis.extent, block.extent)) is None:
@@ -124,17 +126,13 @@ def _cut(parts: _Parts, tensor: Tensor, dim: int, block: Axis) -> _Parts | None:
             inner = Axis(axis.name, piece)
             value = affine.combine([(block, piece), (inner, int(piece > 1))])
             found[nest] = part = part.substituted({axis: value}, {axis: inner})
-            for access in _accesses(part):
+            for access in accesses_of(part):
                 options = [dims[access.tensor]] if access.tensor in dims else range(len(access.subscripts))
                 if access.tensor in written:
                     if (own := next((dim for dim in options if is_own(access, dim)), None)) is None:
                         return None
                     dims[access.tensor] = own
     return None if pending else {nest: found[nest] for nest in parts}
-
-
-def _accesses(nest: Nest) -> list[Load]:
-    return [target_of(nest), *nest.loads]
 
 
 def _piece(size: Extent, count: Extent) -> int | None:

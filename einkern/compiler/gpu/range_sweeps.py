@@ -99,7 +99,7 @@ class _Ends:
 
     def of_rows(self, tile: Axis) -> tuple[Expr, Expr]:
         member = Axis("member", SIDE)
-        at = affine.index(build.smaller(affine.combine([(tile, SIDE), (member, 1)]), affine.add(self.row.extent, -1)))
+        at = build.in_piece(tile, member, self.row.extent)
         low, high = (
             self._over(tile, member, combiner, build.cast(traverse.substitute(end, {self.row: at}), INT64))
             for combiner, end in zip(_WIDEST, (self.first, self.last), strict=True)

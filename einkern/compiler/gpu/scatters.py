@@ -20,7 +20,14 @@ from einkern.compiler.gpu.ranges import run_inner_loops
 from einkern.compiler.measures import elements, extent_of, has_reuse, known, shape_of, volume
 from einkern.compiler.nests import Nest
 from einkern.compiler.passes import pass_over
-from einkern.compiler.passes.scatters import bins_for, colliding_axes, in_bins, is_long, with_ranges_flattened
+from einkern.compiler.passes.scatters import (
+    bins_for,
+    colliding_axes,
+    in_bins,
+    is_long,
+    through_copies,
+    with_ranges_flattened,
+)
 from einkern.compiler.passes.segments import Segments
 from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.dtypes import FLOAT64, INT32, INT64, DType
@@ -61,11 +68,8 @@ def _arranged(scatter: Scatter) -> Tensor:
 
 def _spread(scatter: Scatter) -> Stage:
     """Neighbouring blocks go to different copies of the places."""
-    assert scatter.combiner != "set"
     which = affine.mod(affine.floordiv(build.ravel(scatter.over, scatter.over), THREADS), _ATOMIC_BINS)
-    shape, subscripts = (_ATOMIC_BINS, *scatter.shape), (which, *scatter.subscripts)
-    copies = build.scatter(shape, scatter.over, subscripts, scatter.body, scatter.combiner)
-    total = Stage(copies.axes[1:], copies.axes[:1], scatter.combiner, build.load(copies, copies.axes))
+    total = through_copies(scatter, _ATOMIC_BINS, scatter.over, (which, *scatter.subscripts), scatter.body)
     return build.onto_initial(scatter, build.load(total, scatter.axes))
 
 

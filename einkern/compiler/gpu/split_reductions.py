@@ -10,7 +10,7 @@ from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, length, volume
 from einkern.compiler.nests import Nest, Reduction
 from einkern.compiler.passes import local_pass
-from einkern.compiler.passes.split_reductions import in_chunks, in_parts
+from einkern.compiler.passes.split_reductions import in_chunks, with_outermost_cut
 from einkern.ir.nodes import Load, Node, Stage, Tiled
 
 _BLOCKS = 3 * PROCESSORS
@@ -29,11 +29,7 @@ def split_for_blocks(node: Node) -> Node | None:
 def _split_range(stage: Stage) -> Stage | None:
     """Into a fixed number of parts, whatever its length turns out to be."""
     parts = min(length(stage.over[0]) // _LONG_RANGE, _BLOCKS // ceil_div(volume(stage.axes), _COLUMNS))
-    if parts < 2:
-        return None
-    which, step, _, body = in_parts(stage.over[0], parts, stage.body)
-    partial = stage.with_loops((which, *stage.axes), (step,), body)
-    return Stage(stage.axes, (which,), stage.combiner, Load(partial, partial.axes, False))
+    return with_outermost_cut(stage, parts) if parts >= 2 else None
 
 
 def _split_stage(stage: Stage) -> Stage | None:

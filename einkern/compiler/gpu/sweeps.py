@@ -187,10 +187,8 @@ class _Rewriter:
         tile, member, end = Axis("tile", affine.pieces(kept.extent, SIDE)), Axis("member", SIDE), Axis("end", 2)
         tiles, own = affine.index(affine.pieces(summed.extent, SIDE)), affine.floordiv(summed, SIDE)
         gap = build.where(build.apply("eq", end, affine.index(0)), own, affine.combine([(tiles, 1), (own, -1)], -1))
-        at = build.smaller(affine.combine([(tile, SIDE), (member, 1)]), affine.add(kept.extent, -1))
+        is_kept = traverse.substitute(mask, {kept: build.in_piece(tile, member, kept.extent)})
         dtype = counting_to(affine.greatest(tiles))
-        body = build.where(
-            traverse.substitute(mask, {kept: affine.index(at)}), build.cast(gap, dtype), build.cast(tiles, dtype)
-        )
+        body = build.where(is_kept, build.cast(gap, dtype), build.cast(tiles, dtype))
         axes = (*batch, tile, end)
         return Stage(axes, in_order(body.axes.difference(axes)), "minimum", body)

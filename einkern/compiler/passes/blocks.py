@@ -67,8 +67,8 @@ class Blocks:
         """`value` combined over the rows of `block`, and `over`, before the loop."""
         row, within = self.grid.row, Axis("row", self.height)
         if row and row in value.axes:
-            at = build.smaller(affine.combine([(self.block, self.height), (within, 1)]), affine.add(row.extent, -1))
-            value, over = traverse.substitute(value, {row: affine.index(at)}), (*over, within)
+            at = build.in_piece(self.block, within, row.extent)
+            value, over = traverse.substitute(value, {row: at}), (*over, within)
         axes = tuple(axis for axis in (*self.grid.batch, self.block, *kept) if axis in value.axes)
         return Load(Stage(axes, tuple(over), combiner, value), axes, False)
 

@@ -9,7 +9,7 @@ has had, so a long one that is not sorted adds in float64 and rounds once.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from einkern.compiler import costs
 from einkern.compiler.measures import (
@@ -101,7 +101,6 @@ def in_bins(scatter: Scatter, bins: int) -> Tensor:
     cut, is_wide, (spans, term) = _longest(scatter), is_long(scatter), ranges.unwrap(scatter.body)
     if bins < 2 and not is_wide:
         return scatter
-    assert scatter.combiner != "set"
     body = ranges.within(spans, build.cast(term, FLOAT64) if is_wide else term)
     if not cut or bins < 2:
         total: Tensor = build.scatter(scatter.shape, scatter.over, scatter.subscripts, body)
@@ -109,9 +108,15 @@ def in_bins(scatter: Scatter, bins: int) -> Tensor:
         which, step, position, body = in_parts(cut, bins, body)
         over = (which, *(step if axis is cut else axis for axis in scatter.over))
         subscripts = [traverse.substitute(subscript, {cut: position}) for subscript in scatter.subscripts]
-        copies = build.scatter((bins, *scatter.shape), over, (which, *subscripts), body, scatter.combiner)
-        total = Stage(copies.axes[1:], copies.axes[:1], scatter.combiner, build.load(copies, copies.axes))
+        total = through_copies(scatter, bins, over, (which, *subscripts), body)
     return build.onto_initial(scatter, build.cast(build.load(total, scatter.axes), scatter.dtype))
+
+
+def through_copies(scatter: Scatter, count: int, over: Sequence[Axis], subscripts: Sequence[Expr], body: Expr) -> Stage:
+    """Scatters `body` into `count` copies of the places, and combines those. The first subscript says which copy."""
+    assert scatter.combiner != "set"
+    copies = build.scatter((count, *scatter.shape), over, subscripts, body, scatter.combiner)
+    return Stage(copies.axes[1:], copies.axes[:1], scatter.combiner, build.load(copies, copies.axes))
 
 
 def is_long(scatter: Scatter) -> bool:

@@ -44,8 +44,13 @@ def _split_ranges(stage: Stage) -> Stage | None:
     rows = volume(frozenset(stage.axes).intersection(*(each.rows for each in ranges.unwrap(stage.body)[0])))
     if outputs * span < 4 * costs.TASK_POINTS or rows >= costs.ENOUGH_OUTPUTS or span < costs.LONG_CONTRACTION:
         return None
-    which, step, _, body = in_parts(stage.over[0], costs.ENOUGH_OUTPUTS, stage.body)
-    partial = Stage((which, *stage.axes), (step, *stage.over[1:]), stage.combiner, body)
+    return with_outermost_cut(stage, costs.ENOUGH_OUTPUTS)
+
+
+def with_outermost_cut(stage: Stage, count: int) -> Stage:
+    """The first axis that it combines, in `count` parts whose results a second stage combines."""
+    which, step, _, body = in_parts(stage.over[0], count, stage.body)
+    partial = stage.with_loops((which, *stage.axes), (step, *stage.over[1:]), body)
     return Stage(stage.axes, (which,), stage.combiner, build.load(partial, partial.axes))
 
 

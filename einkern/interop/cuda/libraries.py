@@ -1,7 +1,6 @@
 """What differs between the libraries whose arrays are on a GPU: their streams, their allocators, and their views."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -137,7 +136,7 @@ class _CuPy(_Allocating):
 
     def maker(self, layout: Layout, driver: Driver) -> Maker:
         cupy, element, shape, strides = sys.modules["cupy"], layout.dtype, layout.shape, layout.dense_byte_strides
-        size, dtype = math.prod(shape) * element.size, element.numpy
+        size, dtype = layout.size_in_bytes, element.numpy
 
         def make(beside: DeviceArray) -> DeviceArray:
             with cupy.cuda.Device(driver.ordinal):
