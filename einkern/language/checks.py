@@ -14,6 +14,7 @@ from einkern.language.sites import Site, here
 from einkern.language.value import Value
 
 PASSED = INT64.limits[0]
+_UNKNOWN = 918273645  # a number that no message has by itself
 _ENUMERABLE = 1 << 22  # points that take about as long to try as a kernel takes to compile
 
 
@@ -29,6 +30,11 @@ class Check:
     def verify(self, value: int) -> None:
         if value != PASSED:
             raise self.site.error(self.kind, self.explain(value))
+
+    @property
+    def summary(self) -> str:
+        """The message, for one that is written before the run: it lacks the number at fault."""
+        return self.explain(_UNKNOWN).replace(str(_UNKNOWN), "?")
 
     def moved_to(self, tensor: Tensor) -> "Check":
         return replace(self, tensor=tensor)

@@ -1,13 +1,8 @@
-"""The runtime's own machine code: the thread pool and the entry points, built from the .ll files beside this one."""
+"""The runtime's own machine code: the thread pool and the entry points, as a Python process loads it."""
 
 import ctypes
-import itertools
-import re
-import string
 import sys
-import time
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,20 +10,11 @@ import numpy as np
 
 from einkern.errors import DeviceError
 from einkern.ir.target import Target
-from einkern.runtime import cache, prebuilt, records
+from einkern.runtime import cache, prebuilt, records, templates
 from einkern.runtime.loader import Library
 from einkern.runtime.lock import LOCK
-from einkern.runtime.targets import architecture_of, host_target
+from einkern.runtime.targets import host_target
 
-_SPIN_NANOSECONDS = 200_000  # outlasts a serial kernel, or the Python between two calls; waking costs some 50 us
-_STALL_NANOSECONDS = 1_000_000  # far more than waking a thread takes, and less than a turn on a busy core
-_STALL_PENALTY = 20  # so stalls take at most a twentieth of the time
-_POLL_NANOSECONDS = 50_000_000  # a while loop takes the GIL this often, which may cost it 5 ms
-_KEPT_ARENA_BYTES = 1 << 30  # a larger workspace goes back to the system after its call
-_STANDARD_FLOAT_MODES = {"x86_64": 0x1F80, "aarch64": 0}  # round to nearest, keep subnormals, trap nothing
-
-_FIELD = re.compile(r"(%([a-z]+)[\w.]*)->(\w+)")
-_MOST_AXES = 64  # as in NumPy
 _METH_O = 8
 _NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions
 _DLPACK_MAJOR_VERSION = 1
@@ -138,44 +124,4 @@ def object_code(target: Target) -> bytes:
 def assembled(target: Target) -> bytes:
     from einkern.codegen.cpu import assemble
 
-    return assemble(_source(target), target)
-
-
-def _source(target: Target) -> str:
-    architecture = architecture_of(target.triple)
-    if architecture not in _STANDARD_FLOAT_MODES:
-        raise DeviceError(f"einkern runs on x86-64 and AArch64 processors, not on {architecture}")
-    parts = (architecture, "pool", "describe", "entry", "issue")
-    text = "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in parts)
-    text = string.Template(re.sub(";.*", "", text)).substitute(
-        {f"{name.upper()}_BYTES": ctypes.sizeof(record) for name, record in records.BY_NAME.items()},
-        MOST_AXES=_MOST_AXES,
-        MOST_ITEM_BYTES=8 * (6 + 2 * _MOST_AXES),
-        PARAMETER_BUFFER_BYTES=records.MOST_PARAMETER_BYTES + 8,
-        LINE_BYTES=records.LINE_BYTES,
-        CLOCK_MONOTONIC=time.CLOCK_MONOTONIC if "darwin" in target.triple else 1,
-        KEPT_ARENA_BYTES=_KEPT_ARENA_BYTES,
-        STALL_NANOSECONDS=_STALL_NANOSECONDS,
-        STALL_PENALTY=_STALL_PENALTY,
-        POLL_NANOSECONDS=_POLL_NANOSECONDS,
-        SPIN_NANOSECONDS=_SPIN_NANOSECONDS,
-        STANDARD_FLOAT_MODE=_STANDARD_FLOAT_MODES[architecture],
-    )
-    return f'target triple = "{target.triple}"\n{_expand_fields(text)}'
-
-
-def _expand_fields(text: str) -> str:
-    """Turns each `%pool.old->users` into an address computed on the line before. A name begins with its record's."""
-    lines: list[str] = []
-    serials = itertools.count()
-
-    def address(match: re.Match[str]) -> str:
-        pointer, record, field = match.groups()
-        name = f"%{field}.at{next(serials)}"
-        offset = getattr(records.BY_NAME[record], field).offset
-        lines.append(f"  {name} = getelementptr i8, ptr {pointer}, i64 {offset}")
-        return name
-
-    for line in text.splitlines():
-        lines.append(_FIELD.sub(address, line))
-    return "\n".join(lines)
+    return assemble(templates.module(target, ("pool", "jit_pool", "describe", "entry", "issue")), target)

@@ -3,26 +3,18 @@
 ; A launch deals its tasks into one contiguous range for each thread. A thread works through its own range from
 ; the front and then takes from the back of the others, so the caller never waits for a thread that has claimed
 ; nothing. A job stays valid for as long as any of its tasks is pending, and it is read only after a claim.
+;
+; Whoever owns a pool defines `@borrow_threads` and `@adopt_worker`: jit_pool.ll or standalone.ll.
 
-declare ptr @aligned_alloc(i64, i64)
 declare ptr @memset(ptr, i32, i64)
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @sched_yield()
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_detach(i64)
-declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i64 @llvm.smin.i64(i64, i64)
-
-; Null means that every task runs on its caller.
-@current_pool = global ptr null
-
-; An OpenMP runtime that another library keeps busy, or zeros.
-@openmp = global [$OPENMP_BYTES x i8] zeroinitializer, align 8
 
 ; Gates: a counter that a thread can wait on.
 
@@ -97,17 +89,17 @@ done:
   ret void
 }
 
-define internal void @open_gate(ptr %gate) {
-  call i32 @pthread_mutex_init(ptr %gate->mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %gate->condition, ptr null)
-  ret void
-}
-
 ; Tasks. A range is one word, its start in the low half and its stop in the high half, so one exchange claims.
 
 define internal ptr @range_of(ptr %pool, i64 %thread) {
   %range = getelementptr [$LINE_BYTES x i8], ptr %pool->ranges, i64 %thread
   ret ptr %range
+}
+
+define internal ptr @seat_of(ptr %pool, i64 %thread) {
+  %range = call ptr @range_of(ptr %pool, i64 %thread)
+  %seat = getelementptr i64, ptr %range, i64 1
+  ret ptr %seat
 }
 
 ; Runs claimed tasks, of which there is at least one.
@@ -176,13 +168,12 @@ done:
 }
 
 ; A number stands for a scratch block, and a worker that wakes late may meet the borrowed thread with its number. The
-; word after each range admits one of them. The caller has 0 to itself, so every task is still run.
+; number's seat admits one of them. The caller has 0 to itself, so every task is still run.
 define internal void @drain_all(ptr %pool, i64 %thread) {
 entry:
-  %threads = load i64, ptr %pool->threads
-  %range = call ptr @range_of(ptr %pool, i64 %thread)
-  %seat = getelementptr i64, ptr %range, i64 1
+  %seat = call ptr @seat_of(ptr %pool, i64 %thread)
   %held = atomicrmw xchg ptr %seat, i64 1 acquire
+  %threads = load atomic i64, ptr %pool->threads monotonic, align 8
   %free = icmp eq i64 %held, 0
   br i1 %free, label %next, label %done
 next:
@@ -215,65 +206,40 @@ done:
   ret void
 }
 
-define internal void @serve_borrowed(ptr %pool) {
+; Suits the pool to a team of %threads. The seats of the other workers stay taken, as that team has no scratch for them.
+define internal void @resize(ptr %pool, i64 %threads) {
 entry:
-  %openmp = getelementptr i8, ptr @openmp, i64 0
-  %ask = load ptr, ptr %openmp->thread_number
-  %narrow = call i32 %ask()
-  %thread = zext i32 %narrow to i64
-  %threads = load i64, ptr %pool->threads
-  %wanted = icmp ult i64 %thread, %threads
-  br i1 %wanted, label %serve, label %done
-serve:
-  %mode = call i64 @swap_float_mode(i64 $STANDARD_FLOAT_MODE)
-  call void @drain_all(ptr %pool, i64 %thread)
-  call i64 @swap_float_mode(i64 %mode)
-  %is_caller = icmp eq i64 %thread, 0
-  br i1 %is_caller, label %finish, label %done
-finish:
-  call void @await_tasks(ptr %pool)
-  %now = call i64 @nanoseconds()
-  store i64 %now, ptr %pool->finished_at
+  %before = load i64, ptr %pool->threads
+  %same = icmp eq i64 %before, %threads
+  br i1 %same, label %done, label %shrink
+shrink:
+  %surplus = phi i64 [%threads, %entry], [%surplus.next, %take]
+  %any_surplus = icmp slt i64 %surplus, %before
+  br i1 %any_surplus, label %take, label %switch
+take:
+  %taken = call ptr @seat_of(ptr %pool, i64 %surplus)
+  %held = atomicrmw xchg ptr %taken, i64 1 acquire
+  %won = xor i64 %held, 1
+  %surplus.next = add i64 %surplus, %won
+  call void @relax()
+  br label %shrink
+switch:
+  store atomic i64 %threads, ptr %pool->threads monotonic, align 8
+  br label %grow
+grow:
+  %new = phi i64 [%before, %switch], [%new.next, %free]
+  %any_new = icmp slt i64 %new, %threads
+  br i1 %any_new, label %free, label %announce
+free:
+  %freed = call ptr @seat_of(ptr %pool, i64 %new)
+  store atomic i64 0, ptr %freed release, align 8
+  %new.next = add i64 %new, 1
+  br label %grow
+announce:
+  call void @advance(ptr %pool->resizes, i64 1)
   br label %done
 done:
   ret void
-}
-
-; Runs the dealt tasks on OpenMP's threads, which would otherwise spin on the cores that the workers need. False if
-; there are too few of them. The team keeps its usual size, since OpenMP ends the threads that a region leaves out.
-; A region waits even for a thread that has no core. After such a stall, the workers serve for a multiple of its length.
-define internal i1 @borrow_threads(ptr %pool, ptr %team) {
-entry:
-  %openmp = getelementptr i8, ptr @openmp, i64 0
-  %parallel = load atomic ptr, ptr %openmp->parallel acquire, align 8
-  %loaded = icmp ne ptr %parallel, null
-  %borrows = load i1, ptr %team->borrows_threads
-  %possible = and i1 %loaded, %borrows
-  br i1 %possible, label %count, label %no
-count:
-  %ask = load ptr, ptr %openmp->team_size
-  %narrow = call i32 %ask()
-  %available = zext i32 %narrow to i64
-  %threads = load i64, ptr %pool->threads
-  %enough = icmp uge i64 %available, %threads
-  %began = call i64 @nanoseconds()
-  %shunned_until = load i64, ptr %pool->shunned_until
-  %forgiven = icmp sge i64 %began, %shunned_until
-  %usable = and i1 %enough, %forgiven
-  br i1 %usable, label %yes, label %no
-yes:
-  call void %parallel(ptr @serve_borrowed, ptr %pool, i32 0, i32 0)
-  %now = call i64 @nanoseconds()
-  %finished_at = load i64, ptr %pool->finished_at
-  %lost = sub i64 %now, %finished_at
-  %stalled = icmp sgt i64 %lost, $STALL_NANOSECONDS
-  %penalty = mul i64 %lost, $STALL_PENALTY
-  %later = add i64 %now, %penalty
-  %until = select i1 %stalled, i64 %later, i64 0
-  store i64 %until, ptr %pool->shunned_until
-  ret i1 true
-no:
-  ret i1 false
 }
 
 ; Runs %count tasks from %first on. The caller holds `busy`, and is thread 0.
@@ -286,7 +252,8 @@ entry:
   store i64 %first, ptr %job->first_task
   %gate = getelementptr i8, ptr %pool->pending, i64 0
   store atomic i64 %count, ptr %gate->counter monotonic, align 8
-  %threads = load i64, ptr %pool->threads
+  %threads = load i64, ptr %team->threads
+  call void @resize(ptr %pool, i64 %threads)
   %round_up = sub i64 %threads, 1
   br label %deal
 deal:
@@ -353,30 +320,38 @@ done:
   ret void
 }
 
-; The life of a pool. Its size never changes: another count of threads gets another pool. A retired one loses its
-; workers and keeps its few bytes, since a caller without the GIL may have just found it.
+; Workers.
 
 define internal ptr @work(ptr %pool) {
 entry:
   call i64 @swap_float_mode(i64 $STANDARD_FLOAT_MODE)
   %earlier = atomicrmw add ptr %pool->arrived, i64 1 monotonic
   %thread = add i64 %earlier, 1
-  %gate = getelementptr i8, ptr %pool->launches, i64 0
+  %gate.launches = getelementptr i8, ptr %pool->launches, i64 0
+  %gate.resizes = getelementptr i8, ptr %pool->resizes, i64 0
   br label %next
 next:
-  %seen = load atomic i64, ptr %gate->counter acquire, align 8
+  %launches = load atomic i64, ptr %gate.launches->counter acquire, align 8
+  %resizes = load atomic i64, ptr %gate.resizes->counter acquire, align 8
   %retired = load atomic i64, ptr %pool->retired acquire, align 8
   %leave = icmp ne i64 %retired, 0
-  br i1 %leave, label %done, label %serve
+  br i1 %leave, label %done, label %choose
+choose:
+  %threads = load atomic i64, ptr %pool->threads monotonic, align 8
+  %wanted = icmp slt i64 %thread, %threads
+  br i1 %wanted, label %serve, label %park
 serve:
   call void @drain_all(ptr %pool, i64 %thread)
-  call void @await_change(ptr %gate, i64 %seen, i1 true)
+  call void @await_change(ptr %gate.launches, i64 %launches, i1 true)
+  br label %next
+park:
+  call void @await_change(ptr %gate.resizes, i64 %resizes, i1 true)
   br label %next
 done:
   ret ptr null
 }
 
-; Does its work on the first launch only. If the system refuses a thread, the others take its range.
+; Starts those that are lacking. If the system refuses a thread, the others take its range.
 define internal void @start_workers(ptr %pool) {
 entry:
   %handle = alloca i64
@@ -391,42 +366,19 @@ create:
   store i64 %started.next, ptr %pool->started
   %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @work, ptr %pool)
   %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %next, label %detach
-detach:
+  br i1 %failed, label %next, label %adopt
+adopt:
   %thread = load i64, ptr %handle
-  call i32 @pthread_detach(i64 %thread)
+  call void @adopt_worker(i64 %thread)
   br label %next
 done:
   ret void
 }
 
-; Called with the GIL held. Calls in flight finish on the old pool.
-define void @replace_pool(i64 %threads) {
-entry:
-  %pool.old = load ptr, ptr @current_pool
-  store atomic ptr null, ptr @current_pool release, align 8
-  %exists = icmp ne ptr %pool.old, null
-  br i1 %exists, label %retire, label %choose
-retire:
-  store atomic i64 1, ptr %pool.old->retired release, align 8
-  call void @advance(ptr %pool.old->launches, i64 1)
-  br label %choose
-choose:
-  %several = icmp sgt i64 %threads, 1
-  br i1 %several, label %allocate, label %done
-allocate:
-  %range_bytes = mul i64 %threads, $LINE_BYTES
-  %bytes = add i64 %range_bytes, $POOL_BYTES
-  %pool = call ptr @aligned_alloc(i64 $LINE_BYTES, i64 %bytes)
-  %failed = icmp eq ptr %pool, null
-  br i1 %failed, label %done, label %install
-install:
-  call ptr @memset(ptr %pool, i32 0, i64 %bytes)
-  call void @open_gate(ptr %pool->launches)
-  call void @open_gate(ptr %pool->pending)
-  store i64 %threads, ptr %pool->threads
-  store atomic ptr %pool, ptr @current_pool release, align 8
-  br label %done
-done:
+; The workers leave, and calls in flight finish without them.
+define internal void @retire(ptr %pool) {
+  store atomic i64 1, ptr %pool->retired release, align 8
+  call void @advance(ptr %pool->launches, i64 1)
+  call void @advance(ptr %pool->resizes, i64 1)
   ret void
 }

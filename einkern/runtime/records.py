@@ -5,6 +5,7 @@ from ctypes import c_bool, c_byte, c_int32, c_int64, c_uint8, c_uint16, c_uint64
 
 LINE_BYTES = 128  # what different threads write lies this far apart: processors fetch cache lines in pairs
 
+MOST_THREADS = 4096
 MOST_PARAMETER_BYTES = 4096  # of a CUDA kernel
 
 _Sizes = ctypes.POINTER(c_int64)
@@ -88,6 +89,7 @@ class Pool(ctypes.Structure):
     _fields_ = (
         ("launches", Gate),  # workers wait here
         ("pending", Gate),  # unfinished tasks: the caller waits here
+        ("resizes", Gate),  # workers that the team has no room for wait here
         ("job", Job),
         ("threads", c_int64),  # the caller included
         ("retired", c_int64),
@@ -150,6 +152,20 @@ class Launcher(ctypes.Structure):
     )
 
 
+class Call(ctypes.Structure):
+    """Of an exported function, at its extents and for the best target that the CPU runs."""
+
+    _fields_ = (
+        ("run", c_void_p),
+        ("prepare", c_void_p),
+        ("is_prepared", c_void_p),  # a flag
+        ("workspace_bytes", c_int64),
+        ("scratch_bytes", c_int64),
+        ("workspace_slot", c_int64),
+        ("parallel", c_bool),
+    )
+
+
 class Parameter(ctypes.Structure):
     """Of a CUDA kernel: a cell of the frame plus an offset, packed `place` bytes into the others."""
 
@@ -192,4 +208,4 @@ class Queue(ctypes.Structure):
 
 
 _ON_THE_HOST = (Object, Array, Dtype, Tensor, Guest, OpenMP, Gate, Job, Pool, Team, Arena, Result, Launcher)
-BY_NAME = {record.__name__.lower(): record for record in (*_ON_THE_HOST, Parameter, Command, Queue)}
+BY_NAME = {record.__name__.lower(): record for record in (*_ON_THE_HOST, Call, Parameter, Command, Queue)}

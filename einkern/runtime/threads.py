@@ -7,9 +7,8 @@ import os
 from einkern.errors import EinkernError
 from einkern.runtime.lock import LOCK
 from einkern.runtime.native import native
+from einkern.runtime.records import MOST_THREADS
 from einkern.runtime.system import usable_cores
-
-_MOST_THREADS = 4096
 
 _chosen: int | None = None
 _pooled: int | None = None  # the size of the native pool, once an op has needed one
@@ -63,8 +62,8 @@ def borrow_threads_from(library: str) -> None:
 
 
 def _checked(count: int | str, what: str) -> int:
-    if isinstance(count, str | bool) or not hasattr(count, "__index__") or not 1 <= count <= _MOST_THREADS:
-        raise ThreadCountError(f"{what} must be a whole number from 1 to {_MOST_THREADS}, not {count!r}")
+    if isinstance(count, str | bool) or not hasattr(count, "__index__") or not 1 <= count <= MOST_THREADS:
+        raise ThreadCountError(f"{what} must be a whole number from 1 to {MOST_THREADS}, not {count!r}")
     return operator.index(count)
 
 

@@ -27,8 +27,6 @@ from einkern.runtime.cuda.executable import GpuExecutable, Queue, assertion
 from einkern.runtime.cuda.image import GpuImage
 from einkern.runtime.cuda.pool import pool_of
 
-_UNKNOWN = 918273645  # stands for the number at fault, in a message that is written before the run
-
 
 @Op
 def _copy(array: Any) -> Any:
@@ -129,7 +127,7 @@ class _Outcomes:
                 driver.download(found.view(np.uint8), address, stream)
                 return list(found)
         self._assertions = self._assertions or [
-            assertion(driver, PASSED, check.explain(_UNKNOWN).replace(str(_UNKNOWN), "?"), file, self._name, line)
+            assertion(driver, PASSED, check.summary, file, self._name, line)
             for check in self._checks
             for file, line in [check.site]
         ]
