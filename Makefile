@@ -43,6 +43,7 @@ bench: $(VENV)/has-test
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/interop.py
 	$(BIN)/python benchmarks/deploy.py
+	$(BIN)/python benchmarks/from_c.py
 	$(BIN)/python benchmarks/dynamic.py
 	$(BIN)/python benchmarks/dynamic_sizes.py
 

@@ -3,15 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from einkern.aot.manifest import Manifest, ManifestError
 from einkern.aot.programs import variants_of
-from einkern.aot.workers import forked
-from einkern.errors import DeviceError, EinkernError, NotBuiltError
+from einkern.aot.workers import compile_all
+from einkern.errors import EinkernError, NotBuiltError
 from einkern.ir.gpu import GpuTarget
 from einkern.ir.nodes import Program
 from einkern.ir.target import Target
@@ -20,7 +20,7 @@ from einkern.jit.fallback import signature_of
 from einkern.jit.variant import Variant
 from einkern.language.sites import reporting_bugs
 from einkern.runtime import cache, eviction, native, prebuilt
-from einkern.runtime.targets import gpu_named, host_target, is_portable, target_named
+from einkern.runtime.targets import gpu_named, is_portable, target_named
 
 _Machine = Target | GpuTarget
 _BASELINES = ["x86-64-v2", "aarch64"]
@@ -65,7 +65,7 @@ def build(
     source = Manifest.read(path)
     if out is None:
         raise ManifestError(f"{path}: say which folder to build it in, with --out")
-    machines = _machines(source, wanted)
+    machines = source.machines(wanted)
     cpus = [cpu for cpu in machines if isinstance(cpu, Target)] or list(map(target_named, _BASELINES))
     folder = prebuilt.Folder(Path(out), [machine.name for machine in machines], cpus, [], [])
 
@@ -87,7 +87,8 @@ def build(
     if check:
         _require_complete(folder, missing.values())
         return [Built(job.op, job.target.name, len(kept[place]), False) for place, job in work.items()]
-    made = dict(zip(missing, _compile(list(missing.values()), source, jobs, progress), strict=True))
+    tasks = [(job.number, job.make) for job in missing.values()]
+    made = dict(zip(missing, compile_all(source, tasks, jobs, progress), strict=True))
     try:
         _write(folder, source, work, made)
     except OSError as problem:
@@ -127,18 +128,6 @@ def _subfolders(path: Path) -> list[Path]:
     ]
 
 
-def _machines(source: Manifest, wanted: Sequence[str]) -> list[_Machine]:
-    """By default every level of this architecture, so that the folder does not depend on the builder's CPU."""
-    levels = [name for name in prebuilt.PORTABLE if target_named(name).is_x86 == host_target().is_x86]
-    given = wanted or source.targets or levels
-    words = {word.strip().lower() for text in given for word in text.split(",")}
-    try:
-        machines = [gpu_named(word) or target_named(word) for word in words]
-    except DeviceError as problem:
-        raise ManifestError(f"{source.path}: {problem}") from None
-    return sorted(set(machines), key=lambda machine: machine.name)
-
-
 def _conventions(machine: _Machine, variant: Variant) -> list[_Machine]:
     """A GPU takes numbers by value, and 0-d arrays too if they are on the host."""
     if isinstance(machine, Target):
@@ -151,20 +140,6 @@ def _conventions(machine: _Machine, variant: Variant) -> list[_Machine]:
 @reporting_bugs()
 def _image(program: Program, target: _Machine) -> bytes:
     return assemble(*generate(program, target), target)
-
-
-def _compile(
-    work: list[_Job], source: Manifest, jobs: int | None, progress: Callable[[int, int], object]
-) -> list[bytes]:
-    payloads: dict[int, bytes] = {}
-    progress(0, len(work))
-    with contextlib.closing(forked([job.make for job in work], jobs)) as outcomes:
-        for place, outcome in outcomes:
-            number = work[place].number
-            with contextlib.nullcontext() if number is None else source.blaming(number):
-                payloads[place] = outcome.result()
-            progress(len(payloads), len(work))
-    return [payloads[place] for place in range(len(work))]
 
 
 def _write(folder: prebuilt.Folder, source: Manifest, work: dict[Path, _Job], made: dict[Path, bytes]) -> None:

@@ -9,7 +9,7 @@ import re
 import tomllib
 import traceback
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,11 @@ from typing import Any
 
 from einkern.entries import names
 from einkern.entries.entry import Entry
-from einkern.errors import EinkernError
+from einkern.errors import DeviceError, EinkernError
+from einkern.ir.gpu import GpuTarget
+from einkern.ir.target import Target
+from einkern.runtime import prebuilt
+from einkern.runtime.targets import gpu_named, host_target, target_named
 
 FORMAT = 1
 
@@ -58,6 +62,17 @@ class Manifest:
                 raise manifest._error(number, table.get("name", "no name"), problem) from None
             manifest.entries.append(Entry(**table))
         return manifest
+
+    def machines(self, wanted: Sequence[str]) -> list[Target | GpuTarget]:
+        """By default every level of this architecture, so that what is built does not depend on the builder's CPU."""
+        levels = [name for name in prebuilt.PORTABLE if target_named(name).is_x86 == host_target().is_x86]
+        given = wanted or self.targets or levels
+        words = {word.strip().lower() for text in given for word in text.split(",")}
+        try:
+            machines = [gpu_named(word) or target_named(word) for word in sorted(words)]
+        except DeviceError as problem:
+            raise ManifestError(f"{self.path}: {problem}") from None
+        return sorted(set(machines), key=lambda machine: machine.name)
 
     def searching(self, home: Path) -> AbstractContextManager[None]:
         """Makes its modules importable. `home` holds the manifest, or the built folder that it is in."""

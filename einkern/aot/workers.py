@@ -1,17 +1,37 @@
 """Work in other processes, since compiling holds the GIL. They are forked, since a trace cannot be pickled."""
 
+import contextlib
 import multiprocessing
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from einkern.aot.manifest import Manifest
 from einkern.errors import EinkernError
 from einkern.runtime.system import usable_cores
 
 T = TypeVar("T")
 
 _inherited: list[Callable[[], Any]] = []  # in a worker
+
+
+def compile_all(
+    source: Manifest,
+    tasks: Sequence[tuple[int | None, Callable[[], T]]],
+    jobs: int | None,
+    progress: Callable[[int, int], object],
+) -> list[T]:
+    """What each task gives. One that fails is blamed on the entry whose number it has."""
+    made: dict[int, T] = {}
+    progress(0, len(tasks))
+    with contextlib.closing(forked([make for _, make in tasks], jobs)) as outcomes:
+        for place, outcome in outcomes:
+            number = tasks[place][0]
+            with contextlib.nullcontext() if number is None else source.blaming(number):
+                made[place] = outcome.result()
+            progress(len(made), len(tasks))
+    return [made[place] for place in range(len(tasks))]
 
 
 def forked(tasks: Sequence[Callable[[], T]], jobs: int | None = None) -> Generator[tuple[int, Future[T]], None, None]:

@@ -9,7 +9,7 @@ import click
 import einkern
 from einkern.cli.cache import cache
 from einkern.cli.check import check
-from einkern.cli.deploy import build, record
+from einkern.cli.deploy import build, export, record
 from einkern.cli.info import info
 from einkern.cli.output import examples
 from einkern.language.sites import reporting_bugs
@@ -37,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[build, record, check, cache, info],
+    commands=[build, export, record, check, cache, info],
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
         "einkern record --out kernels.toml -- python train.py",
@@ -47,4 +47,4 @@ class _Commands(click.Group):
 )
 @click.version_option(einkern.__version__, prog_name="einkern")
 def main() -> None:
-    """Build kernels ahead of time, check them, and look after the cache."""
+    """Build kernels ahead of time, export them to C, check them, and look after the cache."""

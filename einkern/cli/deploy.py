@@ -1,4 +1,4 @@
-"""`einkern build` and `einkern record`."""
+"""`einkern build`, `einkern export` and `einkern record`."""
 
 import contextlib
 import subprocess
@@ -10,6 +10,10 @@ import click
 
 from einkern import aot
 from einkern.cli.output import TakesTargets, counted, examples, json_option, print_json, print_table, progress_bar, size
+
+_jobs_option = click.option(
+    "--jobs", "-j", type=click.IntRange(min=1), help="Processes to compile in. Default: one for each core."
+)
 
 
 @click.command(
@@ -32,7 +36,7 @@ from einkern.cli.output import TakesTargets, counted, examples, json_option, pri
     help="x86-64-v2, x86-64-v3, x86-64-v4+vnni, aarch64, sm_80, ... or cpu, for exactly this one. One or several."
     " Default: the manifest's, or else every level of this architecture.",
 )
-@click.option("--jobs", "-j", type=click.IntRange(min=1), help="Processes to compile in. Default: one for each core.")
+@_jobs_option
 @click.option("--check", is_flag=True, help="Write nothing, and fail if anything would be compiled.")
 @json_option
 def build(
@@ -57,6 +61,43 @@ def build(
     print_table(["op", "target", "programs", "compiled", "size"], rows)
     compiled, seconds = sum(program.compiled for program in built), time.perf_counter() - start
     click.echo(f"{out or manifest}: {compiled} compiled and {len(built) - compiled} up to date, in {seconds:.1f} s")
+
+
+@click.command(
+    cls=TakesTargets,
+    epilog=examples(
+        "einkern export kernels.toml --out build/kernels",
+        "cc main.c -Ibuild build/kernels.o -lm -pthread",
+        "einkern export kernels.toml --out arm/kernels --target aarch64 --target aarch64+dotprod",
+    ),
+)
+@click.argument("manifest", type=click.Path(path_type=Path))
+@click.option(
+    "--out", "-o", type=click.Path(), required=True, metavar="NAME", help="Writes NAME.o, NAME.h and NAME.f90."
+)
+@click.option(
+    "--target",
+    "-t",
+    "targets",
+    multiple=True,
+    metavar="TARGET",
+    help="One or several CPUs of one architecture, named as for `einkern build`. The program takes the best that it can"
+    " run. Default: the manifest's, or else every level of this architecture.",
+)
+@_jobs_option
+@json_option
+def export(manifest: Path, out: str, targets: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
+    """Compile the ops in MANIFEST into an object file for C and Fortran.
+
+    It comes with a header and a module, and needs no Python where it runs.
+    """
+    start = time.perf_counter()
+    with progress_bar("Compiling") as progress, contextlib.redirect_stdout(sys.stderr):
+        exported = aot.export(manifest, out, targets, jobs=jobs, progress=progress)
+    if as_json:
+        return print_json([function._asdict() for function in exported])
+    print_table(["op", "symbol"], [(function.op, function.symbol) for function in exported])
+    click.echo(f"{out}: {counted(len(exported), 'function')} exported, in {time.perf_counter() - start:.1f} s")
 
 
 @click.command(

@@ -74,7 +74,8 @@ class Lowering(ABC, Generic[G]):
         prepare, steps = self._lower(self.prepare, count), self._lower(self.steps, count)
         account = account_of(self, ledger.origins) if (ledger := provenance.current()) else None
         memory = workspace.size, affine.extent(affine.add(self.scratch_bytes, chained.size)), known(frozen.size)
-        return Plan(arrays, program.symbols, steps, prepare, *memory, self._hazards(), chained.size, account)
+        hazards, spent = self._hazards(), self._spent() if prepare else {}
+        return Plan(arrays, program.symbols, steps, prepare, *memory, hazards, chained.size, spent, account)
 
     def _lifetimes(self, items: list[G | ScanLoop[G]]) -> Lifetimes:
         lifetimes: Lifetimes = {}
@@ -163,6 +164,16 @@ class Lowering(ABC, Generic[G]):
         arguments = {old: new for old, new in zip(taken, given, strict=True) if old != new}
         changes = [f"{new.name} for {old.name}" for old, new in arguments.items() if getattr(old, "place", -1) >= 0]
         return first._replace(notes=f"as before, with {', '.join(changes) or 'the same tensors'}", arguments=arguments)
+
+    def _spent(self) -> dict[int, int]:
+        last_reads = {
+            tensor.slot: count
+            for count, item in enumerate([*self.prepare, *self.steps], 1)
+            for group in leaves_of([item])
+            for tensor in self.in_memory(group)
+            if isinstance(tensor, Array)
+        }
+        return {slot: count for slot, count in last_reads.items() if count <= len(self.prepare)}
 
     def _hazards(self) -> dict[tuple[int, int], bool]:
         """As `Plan.hazards`. Only a record is first written within a loop, whose next step reads its inputs again."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from einkern import transforms
@@ -16,9 +16,16 @@ from einkern.jit.variant import Request, Variant
 
 
 def flat_op_for(entry: Entry, op: Op) -> tuple[FlatOp, Layouts]:
-    args, kwargs = arguments_for(entry, op, lambda argument: argument)
-    flat, leaves = op._parse(args, kwargs)
-    return flat, flat.resolved(tuple([leaf.given for leaf in leaves]), tuple([leaf.layout for leaf in leaves]))
+    flat, leaves = leaves_for(entry, op)
+    return flat, layouts_for(flat, leaves)
+
+
+def leaves_for(entry: Entry, op: Op) -> tuple[FlatOp, tuple[notation.Argument, ...]]:
+    return op._parse(*arguments_for(entry, op, lambda argument: argument))
+
+
+def layouts_for(flat: FlatOp, leaves: Sequence[notation.Argument]) -> Layouts:
+    return flat.resolved(tuple([leaf.given for leaf in leaves]), tuple([leaf.layout for leaf in leaves]))
 
 
 def arguments_for(

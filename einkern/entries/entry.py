@@ -18,6 +18,7 @@ class Entry:
     objects: dict[str, str] = field(default_factory=dict)
     backward: bool = False
     gradients: list[list[int]] = field(default_factory=list)
+    symbol: str = ""  # its name in C
 
     def __str__(self) -> str:
         return "\n".join(["[[op]]", *(f"{key} = {toml(value)}" for key, value in vars(self).items() if value)])

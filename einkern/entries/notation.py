@@ -19,6 +19,7 @@ _NICKNAMES = {"half": "float16", "double": "float64", "long": "int64", "bool_": 
 class Argument:
     given: Spec | float  # as `op.compile` would take it
     layout: Layout
+    has_strides: bool = False
 
 
 def parse_tree(value: Any, make: Callable[[Argument], Any]) -> Any:
@@ -54,7 +55,9 @@ def _parse(text: str) -> Argument | None:
         if name in _NUMBERS:
             return Argument(_NUMBERS[name], layout_of(_NUMBERS[name]))
     given = spec([_extent(word, text) for word in _words(shape or "")], _dtype(name, text))
-    return Argument(given, layout_of(given) if strides is None else _strided(given, _words(strides), text))
+    if strides is None:
+        return Argument(given, layout_of(given))
+    return Argument(given, _strided(given, _words(strides), text), has_strides=True)
 
 
 def _words(text: str) -> list[str]:

@@ -206,6 +206,7 @@ class Plan:
     frozen_bytes: int = 0
     hazards: dict[tuple[int, int], bool] = field(default_factory=dict)
     chain_bytes: Extent = 0  # at the end of a thread's scratch memory
+    spent: dict[int, int] = field(default_factory=dict)  # by slot, how many steps of `prepare` are all that need it
     account: Any = None  # what each kernel is for (`compiler.accounts`), if a ledger was open
 
 

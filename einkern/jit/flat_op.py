@@ -91,7 +91,7 @@ class FlatOp:
         if layouts not in variants:
             if general := self.general(layouts):
                 return general[0].sized(general[1])
-            once(variants, layouts, lambda: self._trace(layouts), traces=True)
+            once(variants, layouts, lambda: self.trace(layouts), traces=True)
             if self.may_warn and len({tuple(x.shape for x in key) for key in list(variants)}) >= _MANY_SHAPES:
                 self.may_warn = False
                 _suggest_dynamic(self.name, [variant.texts for variant in list(variants.values())])
@@ -132,6 +132,12 @@ class FlatOp:
         flat.parent = self
         return flat
 
+    def untraced(self) -> "FlatOp":
+        """A twin that owes nothing to earlier calls: it reads globals and captured arrays as they are now."""
+        flat = FlatOp(self.name, self._body, self.inline, self.show, [], self.dynamic)
+        flat.op, flat.settings = self.op, self.settings
+        return flat
+
     def forget_derived(self) -> None:
         """The tables are replaced and not cleared, so what another thread is making lands in the old ones."""
         self.generation += 1
@@ -146,12 +152,13 @@ class FlatOp:
 
         self.variants: dict[Layouts, Variant] = {}
         is_dynamic = any(axes for _, axes in self.dynamic)
-        self._general = DynamicVariants(self.name, self.dynamic, self._trace, probe) if is_dynamic else None
+        self._general = DynamicVariants(self.name, self.dynamic, self.trace, probe) if is_dynamic else None
         self.forget_derived()
         for notify in self.on_forget:
             notify()
 
-    def _trace(self, layouts: Layouts) -> Variant:
+    def trace(self, layouts: Layouts) -> Variant:
+        """A new variant for exactly these layouts, symbols and all."""
         texts = self.texts(layouts)
         variant = Variant(self.name, self.record, layouts, texts, _what_changed(self._history, texts))
         variant.request = self.request(layouts)

@@ -65,9 +65,9 @@ class Variant:
         self.tensors = (*traced.results, *(check.tensor for check in traced.checks))
         extents = [size for layout in arguments for size in layout.extents or () if not isinstance(size, int)]
         self._symbols = tuple(symbols)
-        self._lengths = _dynamic_lengths(self.tensors) if extents or self._symbols else []
+        self.lengths = _dynamic_lengths(self.tensors) if extents or self._symbols else []
         self.assumed = traced.assumed
-        parts = traverse.subexpressions(*extents, *self._lengths, *self._symbols)
+        parts = traverse.subexpressions(*extents, *self.lengths, *self._symbols)
         self.sizes: Sizes = {symbol: symbol.typical for symbol in parts if isinstance(symbol, Symbol)}
         self._general: Variant | None = None
         layouts = [result_layout(t.dtype, t.shape, arguments) for t in self.tensors]
@@ -99,7 +99,7 @@ class Variant:
         return (
             all(symbol.bounds[0] <= size <= symbol.bounds[1] for symbol, size in sizes.items())
             and not any(formulas.value(gap, sizes) for gap in self.assumed)
-            and all(formulas.value(length, sizes) >= 0 for length in self._lengths)
+            and all(formulas.value(length, sizes) >= 0 for length in self.lengths)
         )
 
     def sized(self, sizes: Sizes) -> Variant:

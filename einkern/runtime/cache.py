@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,13 +88,21 @@ def store(path: Path, entry: Entry) -> None:
 
 def replace(path: Path, content: bytes) -> None:
     """A reader sees the old file or the new one, whatever becomes of this process."""
-    partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+    replace_all({path: content})
+
+
+def replace_all(files: Mapping[Path, bytes | bytearray]) -> None:
+    """None is replaced until all have been written."""
+    partials = {path: path.with_suffix(f".{os.urandom(8).hex()}.partial") for path in files}
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        for path, content in files.items():
+            partials[path].write_bytes(content)
+        for path, partial in partials.items():
+            partial.replace(path)
+    except BaseException:
+        for partial in partials.values():
+            with contextlib.suppress(OSError):
+                partial.unlink()
         raise
 
 

@@ -15,7 +15,7 @@ from einkern.runtime.loader import Library
 from einkern.runtime.native import native
 from einkern.runtime.threads import ensure_pool
 
-_ADDRESSABLE_BYTES = 1 << 48
+ADDRESSABLE_BYTES = 1 << 48
 _BRIEF_BYTES = 16 << 10  # over so little data, getting the GIL back could take a thousand times the run
 
 
@@ -41,7 +41,7 @@ class Executable:
         if image.parallel:
             ensure_pool()
         if image.frozen_bytes:
-            self.launcher([0] * symbols, [], _ADDRESSABLE_BYTES, "einkern_prepare", given_outputs=0)(())
+            self.launcher([0] * symbols, [], ADDRESSABLE_BYTES, "einkern_prepare", given_outputs=0)(())
 
     def launcher(
         self,
@@ -85,7 +85,7 @@ def record_address(launcher: Any) -> int:
 
 def require_addressable(size: int, what: str) -> None:
     """Refuses sizes that would overflow on their way to the allocator."""
-    if size >= _ADDRESSABLE_BYTES:
+    if size >= ADDRESSABLE_BYTES:
         raise MemoryError(f"cannot allocate 2^{math.log2(size):.0f} bytes for {what}")
 
 

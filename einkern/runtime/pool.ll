@@ -363,7 +363,7 @@ next:
   %more = icmp ult i64 %started.next, %threads
   br i1 %more, label %create, label %done
 create:
-  store i64 %started.next, ptr %pool->started
+  store atomic i64 %started.next, ptr %pool->started monotonic, align 8
   %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @work, ptr %pool)
   %failed = icmp ne i32 %error, 0
   br i1 %failed, label %next, label %adopt

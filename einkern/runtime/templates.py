@@ -1,6 +1,7 @@
 """Makes LLVM IR of the .ll files beside this one, which use `$CONSTANTS` and the fields of records."""
 
 import ctypes
+import functools
 import itertools
 import re
 import string
@@ -24,7 +25,7 @@ _FIELD = re.compile(r"(%([a-z]+)[\w.]*)->(\w+)")
 _MOST_AXES = 64  # as in NumPy
 
 
-def module(target: Target, parts: Sequence[str], more: str = "", **constants: int) -> str:
+def module(target: Target, parts: Sequence[str], more: str = "") -> str:
     """The files named in `parts`, with that for the architecture, and then `more`, which may use fields too."""
     architecture = architecture_of(target.triple)
     if architecture not in _STANDARD_FLOAT_MODES:
@@ -44,9 +45,16 @@ def module(target: Target, parts: Sequence[str], more: str = "", **constants: in
         SPIN_NANOSECONDS=_SPIN_NANOSECONDS,
         STANDARD_FLOAT_MODE=_STANDARD_FLOAT_MODES[architecture],
         MOST_THREADS=records.MOST_THREADS,
-        **constants,
     )
     return f'target triple = "{target.triple}"\n{_expand_fields(text + more)}'
+
+
+@functools.cache
+def library_functions() -> frozenset[str]:
+    """Those of the C library that the runtime calls, or that LLVM may."""
+    texts = (path.read_text() for path in Path(__file__).parent.glob("*.ll"))
+    declared = (name for text in texts for name in re.findall(r"^declare \w+ @(\w+)\(", text, re.MULTILINE))
+    return frozenset([*declared, "memmove"])
 
 
 def _expand_fields(text: str) -> str:

@@ -131,6 +131,14 @@ class Function:
         self.region.label = self.fresh("next")
         self.region.lines += [f"  br {condition}, label %{self.region.label}, label %{label}", f"{self.region.label}:"]
 
+    def leave(self, result: Value, label: str) -> None:
+        """Returns `result`. What follows is reached by jumps to `label`."""
+        self.region.lines += [f"  ret {result}", f"{label}:"]
+        self.region.label = label
+
+    def definition(self, head: str, result: Value | None = None) -> str:
+        return definition(head, self.region.lines, str(result or "void"))
+
     def iterate(self, step: Callable[..., tuple[Value, list[Value]]], initial: list[Value]) -> list[Value]:
         """Applies `step` at least once. It gives the lanes that need another, and the new state."""
         outer, head = self.region, self.fresh("repeat")
@@ -196,6 +204,10 @@ class Function:
         for key, value in skipping.items():
             carried[key] = self.let(_phi(value, self.region, carried[key], body), value.element, value.lanes)
         self.region.label = label
+
+
+def definition(head: str, lines: list[str], result: str = "void") -> str:
+    return "\n".join([f"define {head} {{", "entry:", *lines, f"  ret {result}", "}"])
 
 
 def _like(operand: Operand, model: Value) -> Value:

@@ -10,12 +10,12 @@ The module exports `einkern_run` and `einkern_prepare`, both `void (ptr frame, p
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from einkern.codegen.cpu import dots, externals, memory
 from einkern.codegen.cpu.body import Body, Input
-from einkern.codegen.cpu.function import Externals, Function
+from einkern.codegen.cpu.function import Externals, Function, definition
 from einkern.codegen.cpu.values import Value, comment, constant, identifier
 from einkern.ir import affine, build, traverse
 from einkern.ir.loops import Buffer, Kernel, Plan, Repeat, Step
@@ -65,7 +65,12 @@ done:
 
 def emit_module(plan: Plan, target: Target, timed: bool = False) -> str:
     """A `timed` module exports `CLOCKS`, where each kernel adds up its nanoseconds and its launches."""
-    return _Module(plan, target, timed).text()
+    return _Module(plan, target, timed).text({"einkern_run": plan.steps, "einkern_prepare": plan.prepare})
+
+
+def emit_part(plan: Plan, target: Target, entries: Mapping[str, tuple[Step, ...]], attributes: str) -> str:
+    """A module to link with others. It exports these runs of the plan's steps, and its functions have `attributes`."""
+    return _Module(plan, target, False).text(entries, f" {attributes}")
 
 
 class _Module:
@@ -78,18 +83,19 @@ class _Module:
         self._chains: list[str] = []  # the function for each loop that has them
         self._is_in_chain = False
 
-    def text(self) -> str:
+    def text(self, entries: Mapping[str, tuple[Step, ...]], attributes: str = "") -> str:
         parts = [f'target triple = "{self._target.triple}"']
-        parts += [self._entry("einkern_run", self._plan.steps), self._entry("einkern_prepare", self._plan.prepare)]
+        parts += [self._entry(name, steps) for name, steps in entries.items()]
         parts += [notes + text.replace("@(", f"@{name}(", 1) for text, (name, notes) in self._functions.items()]
         parts += [*self._chains, _IN_TURN] if self._chains else []
         width = 8 * self._target.vector_bytes
+        vectors = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         parts += [
             memory.ZEROS,
             *[dots.MATRICES] * self._target.has("amx-tile"),
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}',
+            f"attributes #0 = {{ nounwind {vectors}{attributes} }}",
             # An entry only passes addresses, but for thousands of kernels: optimising it would take longer than they.
-            "attributes #1 = { nounwind noinline optnone }",
+            f"attributes #1 = {{ nounwind noinline optnone{attributes} }}",
         ]
         if self._timed:
             parts += [_TIMER, f"@{CLOCKS} = global [{self._launches + 1} x <2 x i64>] zeroinitializer"]
@@ -109,7 +115,7 @@ class _Module:
 
     def _driver(self, head: str, f: Function) -> str:
         arguments = f"  %arguments = alloca i64, i64 {self._most_arguments + 1}, align 64"
-        return _definition(f"{head} #1", [arguments, *f.region.lines])
+        return definition(f"{head} #1", [arguments, *f.region.lines])
 
     def _steps(self, f: Function, steps: tuple[Step, ...], symbols: dict[Expr, Value]) -> None:
         for step in steps:
@@ -243,11 +249,11 @@ class _Module:
                 parameters.append(source)
         head = "internal void @(ptr %arguments, ptr %scratch, i64 %task) #0"
         notes = "".join(f"{comment(line)}\n" for line in kernel.notes.splitlines())
-        return self._define(_definition(head, lines + body.function.region.lines), kernel.name, notes), parameters
+        return self._define(definition(head, lines + body.function.region.lines), kernel.name, notes), parameters
 
     def _define_rare_path(self, parameters: Sequence[Value], lines: list[str], result: Value) -> str:
         head = f"internal {result.type} @({', '.join(map(str, parameters))}) #0"
-        return self._define(_definition(head, lines, str(result)), "rare_path")
+        return self._define(definition(head, lines, str(result)), "rare_path")
 
     def _define(self, text: str, stem: str, notes: str = "") -> str:
         """The name of a function whose `text` lacks one. Equal texts are one function."""
@@ -256,7 +262,3 @@ class _Module:
 
 def _cell(f: Function, cells: str, position: int) -> Value:
     return f.advance(Value(cells, "ptr"), "i64", constant(position, "i64"))
-
-
-def _definition(head: str, lines: list[str], result: str = "void") -> str:
-    return "\n".join([f"define {head} {{", "entry:", *lines, f"  ret {result}", "}"])
