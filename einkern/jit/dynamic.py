@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from einkern.errors import ShapeError, TraceError
+from einkern.errors import BoundsError, ShapeError, TraceError
 from einkern.ir import formulas, traverse
 from einkern.ir.nodes import Stage, Symbol
 from einkern.jit.layout import Layouts, Sizes
@@ -110,7 +110,7 @@ class DynamicVariants:
                 tried.append(ties)
                 try:
                     found.append((self._trace(_at_typical_sizes(layouts, ties)), ties))
-                except (ShapeError, TraceError) as problem:
+                except (BoundsError, ShapeError, TraceError) as problem:
                     failure = problem
                 if found and (ties is not plain or not found[-1][0].checks):
                     break

@@ -416,3 +416,14 @@ def test_a_first_call_of_size_one_works_where_broadcasts_cannot_be_told_from_tie
 
     call = np.ones(1), np.ones(1), np.full(1, 3.0)
     np.testing.assert_equal(ek.op(wide, dynamic={"x": (0,)})(*call), ([5], [1, 1, 1]))
+
+
+def test_a_first_call_on_empty_arrays_ties_the_axis_that_it_reads():
+    @ek.op(dynamic={"x": (0,)})
+    def weigh(x, weights):
+        n = ek.index("n", x.shape[0])
+        e = ek.index("e", start=weights[n], stop=n + 1)
+        return ek.tensor(n, ek.sum(x[weights[e]], over=e))
+
+    assert weigh(np.ones(0), np.zeros(0, int)).shape == (0,)
+    assert weigh(np.arange(1.0, 4), np.array([0, 0, 2])).tolist() == [1, 2, 3]
