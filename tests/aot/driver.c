@@ -1,11 +1,13 @@
-// Runs one compiled program, with no Python: driver WORKSPACE_BYTES SCRATCH_BYTES FILE...
-// Each file is an array, inputs first, and is mapped so that what the program writes stays.
+// Runs one compiled program and its exported twin, with no Python: driver WORKSPACE_BYTES SCRATCH_BYTES FILE...
+// Each file is an array: the inputs, then the result of each. It is mapped, so that what is written stays.
 
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "net.h"
 
 typedef struct Team Team;
 typedef void Kernel(void** frame, void* scratch, int64_t task);
@@ -32,7 +34,12 @@ int main(int count, char** words) {
     if (array == MAP_FAILED) return 1;
     frame[slot++] = array;
   }
-  frame[slot] = allocate(words[1]);
+#if INPUTS == 1
+  if (exported(frame[0], frame[2], NULL, 2)) return 1;
+#else
+  if (exported(frame[0], frame[1], frame[3], NULL, 2)) return 1;
+#endif
+  frame[INPUTS + 1] = allocate(words[1]);
   einkern_run(frame, &(Team){launch, allocate(words[2]), NULL, 1});
   return 0;
 }

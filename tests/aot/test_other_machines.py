@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from linked import run
 from numpy.testing import assert_allclose
 
+from einkern import aot
 from einkern.runtime import cache, prebuilt
 from einkern.runtime.image import Image
 
@@ -43,20 +45,22 @@ def test_the_lowest_level(project, case):
 
 
 def on_aarch64(project, manifest, target, arrays, like):
-    project.build(manifest, [target])
+    """The result of the built kernel, which is the JIT's. An exported one must give the same bits."""
+    project.build(manifest + '\nsymbol = "exported"', [target])
     folder = prebuilt.Folder.open(project.kernels)
     image = Image.from_bytes(
         cache.load(folder.entry(bytes.fromhex(folder.signatures[0].trace), folder.cpus[0])).payload
     )
     Path("kernel.o").write_bytes(image.code)
-    driver = Path(__file__).with_name("driver.c")
-    subprocess.run(["aarch64-linux-gnu-gcc", "-static", "-o", "driver", driver, "kernel.o"], check=True)
+    aot.export(project.manifest, "net", ["aarch64", target])
+    objects = Path(__file__).with_name("driver.c"), "kernel.o", "net.o"
+    run("aarch64-linux-gnu-gcc", "-static", "-I.", f"-DINPUTS={len(arrays)}", "-o", "driver", *objects, "-pthread")
 
-    files = [f"array{slot}" for slot in range(len(arrays) + 1)]
-    for file, array in zip(files, [*arrays, like], strict=True):
+    files = [f"array{slot}" for slot in range(len(arrays) + 2)]
+    for file, array in zip(files, [*arrays, like, like], strict=True):
         array.tofile(file)
-    sizes = map(str, (image.workspace_bytes, image.scratch_bytes))
-    subprocess.run(["qemu-aarch64", "./driver", *sizes, *files], check=True, timeout=120)
+    run("qemu-aarch64", "./driver", image.workspace_bytes, image.scratch_bytes, *files)
+    assert Path(files[-2]).read_bytes() == Path(files[-1]).read_bytes()
     return np.fromfile(files[-1], like.dtype).reshape(like.shape)
 
 
