@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from einkern.jit.flat_op import FlatOp
+from einkern.jit.layout import Layouts, Sizes
+from einkern.jit.memo import once
+from einkern.jit.variant import Variant
 from einkern.language import gradients, tangents
 from einkern.language.tree import flatten, unflatten
 
@@ -22,7 +25,29 @@ def pullback(flat: FlatOp, wanted: Mask, given: Mask) -> FlatOp:
     def backward(values: Sequence[Any]) -> Any:
         return linearised(flat, values[: len(wanted)], wanted)[1](spread(values[len(wanted) :], given))
 
-    return flat.transformed("backward", backward, flat.dynamic and [*flat.dynamic, *[("cotangent", ())] * sum(given)])
+    dynamic = flat.dynamic and [*flat.dynamic, *[("cotangent", ())] * sum(given)]
+    derived = _Pullback.of(flat, "backward", backward, dynamic)
+    derived.given = given
+    return derived
+
+
+class _Pullback(FlatOp):
+    """A cotangent has the extents of its result. Those may be any arithmetic on dynamic ones, which no tie can say."""
+
+    parent: FlatOp
+    given: Mask
+
+    def general(self, layouts: Layouts) -> tuple[Variant, Sizes] | None:
+        count = len(layouts) - sum(self.given)
+        if not (found := self.parent.general(layouts[:count])):
+            return None
+        (forward, sizes), cotangents = found, layouts[count:]
+        pairs = list(zip(cotangents, chosen(forward.results, self.given), strict=True))
+        if any(cotangent.shape != result.at(sizes).shape for cotangent, result in pairs):
+            return None
+        symbolic = (*forward.arguments, *(cotangent.with_extents(result.traced_shape) for cotangent, result in pairs))
+        variant = once(self.variants, symbolic, lambda: self.trace(symbolic), traces=True)
+        return (variant, sizes) if variant.admits(sizes) else None
 
 
 def pushforward(flat: FlatOp, given: Mask) -> FlatOp:
@@ -36,12 +61,12 @@ def pushforward(flat: FlatOp, given: Mask) -> FlatOp:
         ]
         return tangents.jvp(lambda *own: flatten(flat.inline(spread(own, given, leaves)))[0], primals, pushed)[1]
 
-    return flat.transformed("jvp", forward)
+    return FlatOp.of(flat, "jvp", forward)
 
 
 def batched(flat: FlatOp, axes: tuple[int | None, ...]) -> FlatOp:
     """Mapped over these axes of the leaves, to axis 0 of every result."""
-    return flat.transformed("vmap", lambda values: gradients.vmap(lambda *rows: flat.inline(rows), values, {}, axes, 0))
+    return FlatOp.of(flat, "vmap", lambda values: gradients.vmap(lambda *rows: flat.inline(rows), values, {}, axes, 0))
 
 
 def chosen(items: Sequence[Any], mask: Mask) -> list[Any]:

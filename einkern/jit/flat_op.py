@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from einkern import progress
 from einkern.errors import ShapeError
@@ -126,10 +126,11 @@ class FlatOp:
         """`make(self, *options)`, made once, such as a gradient."""
         return once(self._derived, (make, *options), lambda: make(self, *options), traces=True)
 
-    def transformed(self, suffix: str, function: _Function, dynamic: Declared = ()) -> "FlatOp":
-        """One for `derived` to keep."""
-        flat = FlatOp(f"{self.name}.{suffix}", function, function, lambda layouts: {"leaves": layouts}, [], dynamic)
-        flat.parent = self
+    @classmethod
+    def of(cls, parent: "FlatOp", suffix: str, function: _Function, dynamic: Declared = ()) -> Self:
+        """One for `parent.derived` to keep."""
+        flat = cls(f"{parent.name}.{suffix}", function, function, lambda layouts: {"leaves": layouts}, [], dynamic)
+        flat.parent = parent
         return flat
 
     def untraced(self) -> "FlatOp":

@@ -427,3 +427,12 @@ def test_a_first_call_on_empty_arrays_ties_the_axis_that_it_reads():
 
     assert weigh(np.ones(0), np.zeros(0, int)).shape == (0,)
     assert weigh(np.arange(1.0, 4), np.array([0, 0, 2])).tolist() == [1, 2, 3]
+
+
+def test_one_of_several_results_has_a_gradient_though_its_extent_is_derived():
+    both = ek.op(lambda x: (ek.sin(x[::2]), x * 2), dynamic={"x": (0,)})
+    for size in SIZES:
+        x = torch.from_numpy(normal(size)).requires_grad_()
+        (found,), (wanted,) = (torch.autograd.grad(y.sum(), x, create_graph=True) for y in (both(x)[0], x[::2].sin()))
+        torch.testing.assert_close(found, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(slope.sum(), x) for slope in (found, wanted)))
