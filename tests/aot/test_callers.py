@@ -150,3 +150,15 @@ def test_the_example_in_fortran_learns_its_chemistry(tmp_path, needs):
     needs("gfortran")
     learnt, exact = map(float, re.findall(r"\d+\.\d", make("fortran_surrogate", tmp_path)[-1]))
     assert exact > 150 and learnt == pytest.approx(exact, rel=0.02)
+
+
+def test_the_programs_in_the_docs(tmp_path, needs):
+    needs("gfortran")
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / "docs/export.md").read_text(), re.DOTALL | re.MULTILINE)
+    texts = {kind: "".join(text for other, text in blocks if other == kind) for kind, _ in blocks}
+    for kind, name in {"python": "net.py", "toml": "kernels.toml", "c": "main.c", "fortran": "main.f90"}.items():
+        (tmp_path / name).write_text(texts[kind])
+    printed = run("sh", "-ec", f'einkern() {{ "{sys.executable}" -m einkern "$@"; }}\n{texts["sh"]}', cwd=tmp_path)
+    assert printed.decode().splitlines().count("0.5 3.0") == 2
+    header = " ".join((tmp_path / "build/kernels.h").read_text().split())
+    assert all(" ".join(line.split()) in header for line in texts["text"].split(";"))
