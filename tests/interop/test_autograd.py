@@ -269,3 +269,11 @@ def test_einkerns_own_transforms_take_tensors():
 def test_stop_gradient_outside_an_op_detaches():
     x = torch.tensor([2.0, 3.0], requires_grad=True)
     assert torch.autograd.grad((ek.stop_gradient({"x": x})["x"] * x).sum(), x)[0].tolist() == [2, 3]
+
+
+def test_a_pullback_of_plain_tensors_records_no_graph():
+    a, b, cotangent = randn(3).detach(), randn(3).detach(), torch.ones(3, dtype=torch.float64)
+    gradients = torch.func.vjp(multiply, a, b)[1](cotangent)
+    assert not any(gradient.requires_grad for gradient in gradients)
+    torch.testing.assert_close(gradients, (b, a))
+    assert torch.func.vjp(multiply, a.requires_grad_(), b)[1](cotangent)[1].requires_grad

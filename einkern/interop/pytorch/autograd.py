@@ -18,7 +18,7 @@ from einkern.interop.derived import Mask, chosen, spread
 from einkern.interop.partition import built_gradients, partition
 from einkern.interop.pytorch import nodes
 from einkern.interop.pytorch.memory import torch_dtype
-from einkern.interop.pytorch.private import forward_ad, transforms_are_active
+from einkern.interop.pytorch.private import forward_ad, transforms_are_active, unwrap_if_dead
 from einkern.interop.pytorch.runner import Runner, runner
 from einkern.interop.pytorch.saving import is_saving
 from einkern.interop.pytorch.sizes import are_symbolic
@@ -238,7 +238,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        leaves = spread(ctx.saved_tensors, ctx.is_tensor, ctx.numbers)
+        # A pullback may be called after its transform has ended, whose wrappers would still ask for gradients.
+        leaves = spread([*map(unwrap_if_dead, ctx.saved_tensors)], ctx.is_tensor, ctx.numbers)
         given = ctx.flat, leaves, ctx.needs_input_grad[1:], cotangents
         return _watched(watching.thread.watch, *given, (None, *_gradients(*given)))
 
