@@ -17,6 +17,8 @@ tar xf pycuda-*.tar.gz
 gcc -shared -x c /dev/null -Wl,-soname,libcuda.so.1 -o libcuda.so
 
 cd pycuda-*/
-"$python" configure.py --no-cuda-enable-curand --cudadrv-lib-dir="$work" --cxxflags=-O0,-w --ldflags=-Xlinker,--no-as-needed,-L"$work",-lcuda \
+# Each of Boost.Python's 28 files parses the same headers. As one file they take a sixth of the time.
+(cd bpl-subset/bpl_subset/libs/python/src && cat ./*.cpp ./*/*.cpp >all && rm ./*.cpp ./*/*.cpp && mv all all.cpp)
+"$python" configure.py --no-cuda-enable-curand --cudadrv-lib-dir="$work" --cxxflags=-O0,-g0,-w --ldflags=-Xlinker,--no-as-needed,-L"$work",-lcuda \
     --cuda-root="$("$python" -c 'import nvidia.cu13; print(nvidia.cu13.__path__[0])')"
 "$python" -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir "$folder" .
