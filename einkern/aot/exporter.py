@@ -70,7 +70,8 @@ def _stem(out: str | os.PathLike[str]) -> Path:
         raise ManifestError(f"--out {text} names only a folder; {remedy}")
     name = next((name.removesuffix(suffix) for suffix in _SUFFIXES if name.endswith(suffix)), name)
     try:
-        identifiers.require_identifier(name, f"--out {text} also names the Fortran module, and", "choose another")
+        what = f"--out {text} also names the Fortran module, and"
+        identifiers.require_identifier(name, what, "choose another", identifiers.LONGEST_STEM)
     except ValueError as problem:
         raise ManifestError(str(problem)) from None
     return Path(folder, name)
@@ -102,6 +103,8 @@ def _symbols(source: Manifest, stem: str) -> tuple[list[str], list[str]]:
         with source.blaming(number):
             for name in function_names(symbols[-1], entry):
                 identifiers.require_function_name(name, remedy)
+                if name.lower() in fortran.status_names(stem.lower()):
+                    raise ValueError(f"the symbol {name!r} is that of a status in the Fortran module; {remedy}")
                 owner, twin = owners.setdefault(name.lower(), (number, name))
                 if owner != number:
                     likeness = "too" if twin == name else f"as {twin}, and Fortran ignores case"

@@ -14,8 +14,16 @@ declare i32 @pthread_cond_init(ptr, ptr)
 ; An OpenMP runtime that another library keeps busy, or zeros.
 @openmp = global [$OPENMP_BYTES x i8] zeroinitializer, align 8
 
-define internal void @adopt_worker(i64 %thread) {
+define internal void @start_worker(ptr %pool) {
+  %handle = alloca i64
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @work, ptr %pool)
+  %failed = icmp ne i32 %error, 0
+  br i1 %failed, label %done, label %detach
+detach:
+  %thread = load i64, ptr %handle
   call i32 @pthread_detach(i64 %thread)
+  br label %done
+done:
   ret void
 }
 

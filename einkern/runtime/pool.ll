@@ -4,7 +4,7 @@
 ; the front and then takes from the back of the others, so the caller never waits for a thread that has claimed
 ; nothing. A job stays valid for as long as any of its tasks is pending, and it is read only after a claim.
 ;
-; Whoever owns a pool defines `@borrow_threads` and `@adopt_worker`: jit_pool.ll or standalone.ll.
+; Whoever owns a pool defines `@borrow_threads` and `@start_worker`: jit_pool.ll or standalone.ll.
 
 declare ptr @memset(ptr, i32, i64)
 declare i32 @clock_gettime(i32, ptr)
@@ -354,7 +354,6 @@ done:
 ; Starts those that are lacking. If the system refuses a thread, the others take its range.
 define internal void @start_workers(ptr %pool) {
 entry:
-  %handle = alloca i64
   %threads = load i64, ptr %pool->threads
   br label %next
 next:
@@ -364,12 +363,7 @@ next:
   br i1 %more, label %create, label %done
 create:
   store atomic i64 %started.next, ptr %pool->started monotonic, align 8
-  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @work, ptr %pool)
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %next, label %adopt
-adopt:
-  %thread = load i64, ptr %handle
-  call void @adopt_worker(i64 %thread)
+  call void @start_worker(ptr %pool)
   br label %next
 done:
   ret void

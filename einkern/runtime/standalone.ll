@@ -8,6 +8,7 @@ declare void @free(ptr)
 declare i32 @madvise(ptr, i64, i32)
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @pthread_atfork(ptr, ptr, ptr)
+declare i32 @pthread_sigmask(i32, ptr, ptr)
 declare i32 @pthread_join(i64, ptr)
 
 @pool = internal global { [$POOL_BYTES x i8], [$MOST_THREADS x [$LINE_BYTES x i8]] } zeroinitializer, align $LINE_BYTES
@@ -16,6 +17,9 @@ declare i32 @pthread_join(i64, ptr)
 @preparing = internal global [64 x i8] zeroinitializer, align 8 ; a mutex
 @cores = internal global i64 0, align 8
 @level = internal global i32 0, align 4 ; 1 more than what `@best_level` gave, or 0 before it is asked
+
+; All but SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS, and SIGPROF, by which profilers sample.
+@asynchronous_signals = internal constant { i64, [15 x i64] } { i64 u0xFFFFFFFFBBFFFB07, [15 x i64] zeroinitializer }
 
 @at_load = internal constant ptr @on_load, section ".init_array", align 8
 @at_unload = internal constant ptr @on_unload, section ".fini_array", align 8
@@ -26,11 +30,17 @@ define internal i1 @borrow_threads(ptr %pool, ptr %team) {
   ret i1 false
 }
 
-define internal void @adopt_worker(i64 %thread) {
+; The program's signals are not for it: one that the program blocks later, to wait for it, would kill the process here.
+define internal void @start_worker(ptr %pool) {
+  %usual = alloca [16 x i64], align 8
   %count = load i64, ptr @worker_count
-  %place = getelementptr i64, ptr @workers, i64 %count
-  store i64 %thread, ptr %place
-  %more = add i64 %count, 1
+  %handle = getelementptr i64, ptr @workers, i64 %count
+  call i32 @pthread_sigmask(i32 0, ptr @asynchronous_signals, ptr %usual) ; SIG_BLOCK
+  %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @work, ptr %pool)
+  call i32 @pthread_sigmask(i32 2, ptr %usual, ptr null) ; SIG_SETMASK
+  %started = icmp eq i32 %error, 0
+  %one = zext i1 %started to i64
+  %more = add i64 %count, %one
   store i64 %more, ptr @worker_count
   ret void
 }

@@ -1,7 +1,6 @@
 """Makes LLVM IR of the .ll files beside this one, which use `$CONSTANTS` and the fields of records."""
 
 import ctypes
-import functools
 import itertools
 import re
 import string
@@ -47,14 +46,6 @@ def module(target: Target, parts: Sequence[str], more: str = "") -> str:
         MOST_THREADS=records.MOST_THREADS,
     )
     return f'target triple = "{target.triple}"\n{_expand_fields(text + more)}'
-
-
-@functools.cache
-def library_functions() -> frozenset[str]:
-    """Those of the C library that the runtime calls, or that LLVM may."""
-    texts = (path.read_text() for path in Path(__file__).parent.glob("*.ll"))
-    declared = (name for text in texts for name in re.findall(r"^declare \w+ @(\w+)\(", text, re.MULTILINE))
-    return frozenset([*declared, "memmove"])
 
 
 def _expand_fields(text: str) -> str:

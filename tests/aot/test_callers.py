@@ -86,7 +86,7 @@ def test_statuses_and_their_messages(folder):
     "scenario",
     [
         *("workspaces", "nothing_is_allocated", "one_thread_starts_none", "no_threads_to_be_had"),
-        *("rounding", "many_callers", "forks", "exit_during_a_call"),
+        *("rounding", "many_callers", "forks", "signals_stay_with_the_program", "exit_during_a_call"),
     ],
 )
 def test_it_behaves(folder, scenario):

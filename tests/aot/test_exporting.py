@@ -10,6 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from linked import C_WARNINGS, FORTRAN, Linked, run
 
 import einkern as ek
@@ -112,10 +113,8 @@ def test_dynamic_extents_are_those_that_the_manifest_names(export):
     linked.assert_same_bits("two", (3, 5, a, b), [y := flow.outer(a, b)])
     linked.assert_same_bits("one", (5, b, b), [flow.outer(b, b)])
     linked.assert_same_bits("half", (5, a, b), [y])
-    gradients = np.empty_like(a), np.empty_like(b)
-    assert linked.status("two_backward", 3, 5, a, b, y, *gradients) == 0
-    for found, wanted in zip(gradients, ek.vjp(flow.outer, a, b)[1](y), strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=1e-6)
+    gradients = torch.func.vjp(flow.outer, torch.tensor(a), torch.tensor(b))[1](torch.tensor(y))
+    linked.assert_same_bits("two_backward", (3, 5, a, b, y), gradients)
     header = Path("kernels.h").read_text()
     assert "float32[(T + 1) // 2, B]" in header and "float32[2, N]" in header and "int one(int64_t N, const" in header
     assert linked.status("two", 1 << 29, 1 << 29, None, None, None) == 1
@@ -197,7 +196,7 @@ def test_names_that_a_language_has_taken(export, needs):
     """
     source = """
         @ek.op(dynamic={"n": (0, 1)})
-        def awkward(n, double, new, threads, result, _, c_float, größe, *, note):
+        def awkward(n, double, new, threads, SIZE_MAX, _, c_float, größe, *, note):
             return n[1:] * 2, double
 
         first = ek.op(lambda *with_a_name_that_is_longer_than_any_that_fortran_would_allow_of_us: 1)
@@ -213,7 +212,7 @@ def test_names_that_a_language_has_taken(export, needs):
     assert Path("kernels_module.mod").exists()
 
 
-def test_two_objects_in_one_program(project):
+def test_two_objects_in_one_program(project, needs):
     project.write(SCALE)
     for out in ("one", "deep/two.o"):
         assert project.command("export", "kernels.toml", "--out", out, "-t", project.lowest).exit_code == 0
@@ -226,6 +225,10 @@ def test_two_objects_in_one_program(project):
         }
     """)
     run("cc", *C_WARNINGS, "main.c", "one.o", "deep/two.o", "-pthread")
+    run("./a.out")
+    needs("gfortran")
+    Path("main.f90").write_text("use one\nuse two\nif (one_old_cpu /= two_old_cpu) error stop\nend")
+    run(*FORTRAN, "one.f90", "deep/two.f90", "main.f90", "one.o", "deep/two.o", "-pthread")
     run("./a.out")
 
 
@@ -247,9 +250,11 @@ def test_the_same_bytes_from_anywhere_with_no_compiler(project, tmp_path):
     [
         (SCALE + 'symbol = "2fast"', [], "op 1 (flow:scale): the symbol '2fast' is no identifier"),
         (SCALE + 'symbol = "größe"', [], "is no identifier"),
-        (SCALE + 'symbol = "int"', [], "the symbol 'int' is taken"),
-        (SCALE + 'symbol = "malloc"', [], "the symbol 'malloc' is taken"),
-        (SCALE + 'symbol = "Workspace"', [], "the symbol 'Workspace' is taken"),
+        (SCALE + 'symbol = "int"', [], "the symbol 'int' means something else"),
+        (SCALE + 'symbol = "malloc"', [], "the symbol 'malloc' would replace that of the C library"),
+        (SCALE + 'symbol = "tanh"', [], "the symbol 'tanh' would replace"),
+        (SCALE + 'symbol = "kernels_old_cpu"', [], "is that of a status in the Fortran module"),
+        (SCALE + 'symbol = "Workspace"', [], "the symbol 'Workspace' means something else"),
         (SCALE + f'symbol = "{"s" * 54}"', [], "_workspace' has more than the 63 characters"),
         (SCALE + "symbol = 3", [], "`symbol` must be a string"),
         (SCALE * 2, [], "op 2 (flow:scale): op 1 has the symbol kernels_scale too; give it a name of its own"),

@@ -36,8 +36,15 @@ def module_name(stem: str, functions: Sequence[str]) -> str:
     return name
 
 
+def status_names(stem: str) -> dict[str, Status]:
+    """Each module has its own, or a program that used two could name neither's."""
+    return {f"{stem}_{status.name.lower()}": status for status in Status}
+
+
 def fortran_module(stem: str, module: str, interfaces: Sequence[Interface]) -> str:
-    statuses = "\n".join(f"  integer, parameter :: einkern_{status.name.lower()} = {status.value}" for status in Status)
+    statuses = "\n".join(
+        f"  integer, parameter :: {name} = {status.value}" for name, status in status_names(stem).items()
+    )
     bodies = "\n\n".join("\n".join(lines) for interface in interfaces for lines in _functions(interface))
     top = _TOP.format(mark=MARK, stem=stem, module=module, statuses=statuses)
     return f"{top}{textwrap.indent(bodies, '    ')}\n  end interface\nend module {module}\n"

@@ -16,7 +16,7 @@ _TOP = """\
 // Link with {stem}.o, -lm and -pthread. It runs on {targets}.
 //
 // Arrays are C-contiguous, and a result overlaps no other array. Half types are passed as their bits.
-// `threads` counts the caller, and 0 means every core. It changes no result.
+// `threads` counts the caller, and 0 means every core that it may run on. It changes no result.
 // `workspace` has at least as many bytes as NAME_workspace gives for the same extents and threads, at any alignment.
 // Calls that run at the same time need one each. If it is null, the call allocates one.
 // A function returns 0, or a status that NAME_error describes. Its results are then of no use.

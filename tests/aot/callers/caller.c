@@ -171,6 +171,19 @@ static void forks(void) {
     pthread_join(caller, NULL);
 }
 
+static void signals_stay_with_the_program(void) {
+    sigset_t wanted;
+    int found;
+    expect();
+    require_expected(3, 0);
+    pthread_sigmask(SIG_BLOCK, NULL, &wanted);
+    assert(!sigismember(&wanted, SIGTERM));
+    sigaddset(&wanted, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &wanted, NULL);
+    kill(getpid(), SIGTERM);
+    assert(sigwait(&wanted, &found) == 0 && found == SIGTERM);
+}
+
 static void leave(int signal) { exit(signal != SIGALRM); }
 
 static void exit_during_a_call(void) {
@@ -200,6 +213,7 @@ int main(int count, char **words) {
         SCENARIO(rounding);
         SCENARIO(many_callers);
         SCENARIO(forks);
+        SCENARIO(signals_stay_with_the_program);
         SCENARIO(exit_during_a_call);
     }
     return ran != count;

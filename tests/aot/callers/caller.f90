@@ -22,8 +22,8 @@ program caller
   if (net_pick(2_c_int64_t, [1d0, 2d0, 3d0, 4d0, 5d0], [3, 0], 1_c_int64_t, .true._c_bool, found, is_large, &
                c_null_ptr, 0) /= 0) error stop 'pick'
   if (any(nint(found) /= [-5, -2]) .or. any(is_large .neqv. [.true., .false.])) error stop 'picked wrongly'
-  if (dense(-1_c_int64_t, w, w, 1d0, w_gradient, c_null_ptr, 0) /= einkern_bad_extent) error stop 'no status'
-  if (.not. c_associated(dense_error(einkern_bad_extent))) error stop 'no message'
+  if (dense(-1_c_int64_t, w, w, 1d0, w_gradient, c_null_ptr, 0) /= net_bad_extent) error stop 'no status'
+  if (.not. c_associated(dense_error(net_bad_extent))) error stop 'no message'
 
 contains
 
