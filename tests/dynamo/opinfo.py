@@ -12,13 +12,14 @@ import warnings
 
 import torch
 from torch.testing._internal import common_methods_invocations, common_utils
+from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 OPERATORS = {info.full_name: info for info in common_methods_invocations.op_db}
 # It sets a seed round a random operator, in a way that Dynamo cannot trace.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 # It looks for a `unittest` case in the stack, at a tenth of a second a time.
-common_utils.extract_test_fn = lambda: None
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 # Their results are random or undefined, so only the shapes and types can be compared.
 UNREPEATABLE = re.compile(

@@ -148,7 +148,7 @@ def test_two_ranks_that_share_a_cold_cache_end_as_one_process_does(tmp_path):
 def test_two_ranks_share_one_built_folder(tmp_path):
     entry = '[[op]]\nname = "torch_layer:distance"\nargs = ["float64[{},4,8,8]", "float64[8,4,3,3]"]\nbackward = true\n'
     (tmp_path / "kernels.toml").write_text(f"paths = ['{ROOT / 'examples'}']\n{entry.format(24)}{entry.format(48)}")
-    output_of("-m", "einkern", "build", tmp_path / "kernels.toml", "--out", tmp_path / "kernels")
+    output_of("-m", "einkern", "build", tmp_path / "kernels.toml", "--out", tmp_path / "kernels", "--target", "cpu")
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     built = {"EINKERN_PREBUILT": tmp_path / "kernels", "EINKERN_JIT": 0, "EINKERN_CACHE_DIR": tmp_path / "empty"}
     printed = output_of(*launcher, ROOT / "examples" / "ddp.py", GLOO_SOCKET_IFNAME="lo", **built)
