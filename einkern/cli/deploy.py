@@ -4,7 +4,9 @@ import contextlib
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,6 +16,11 @@ from einkern.cli.output import TakesTargets, counted, examples, json_option, pri
 _jobs_option = click.option(
     "--jobs", "-j", type=click.IntRange(min=1), help="Processes to compile in. Default: one for each core."
 )
+
+
+def _targets_option(names: str) -> Callable[[Any], Any]:
+    rest = "One or several. Default: the manifest's, or else every level of this architecture."
+    return click.option("--target", "-t", "targets", multiple=True, metavar="TARGET", help=f"{names} {rest}")
 
 
 @click.command(
@@ -27,15 +34,7 @@ _jobs_option = click.option(
 )
 @click.argument("manifest", type=click.Path(path_type=Path))
 @click.option("--out", "-o", type=click.Path(path_type=Path), metavar="DIR", help="The folder to make or update.")
-@click.option(
-    "--target",
-    "-t",
-    "targets",
-    multiple=True,
-    metavar="TARGET",
-    help="x86-64-v2, x86-64-v3, x86-64-v4+vnni, aarch64, sm_80, ... or cpu, for exactly this one. One or several."
-    " Default: the manifest's, or else every level of this architecture.",
-)
+@_targets_option("x86-64-v2, x86-64-v3, x86-64-v4+vnni, aarch64, sm_80, ... or cpu, for exactly this one.")
 @_jobs_option
 @click.option("--check", is_flag=True, help="Write nothing, and fail if anything would be compiled.")
 @json_option
@@ -75,15 +74,7 @@ def build(
 @click.option(
     "--out", "-o", type=click.Path(), required=True, metavar="NAME", help="Writes NAME.o, NAME.h and NAME.f90."
 )
-@click.option(
-    "--target",
-    "-t",
-    "targets",
-    multiple=True,
-    metavar="TARGET",
-    help="One or several CPUs of one architecture, named as for `einkern build`. The program takes the best that it can"
-    " run. Default: the manifest's, or else every level of this architecture.",
-)
+@_targets_option("CPUs of one architecture, named as for `einkern build`. A program takes the best that it can run.")
 @_jobs_option
 @json_option
 def export(manifest: Path, out: str, targets: tuple[str, ...], jobs: int | None, as_json: bool) -> None:
