@@ -13,7 +13,7 @@ from einkern.language import tracing
 
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("benchmarks", "examples")]
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or one worker's idle threads spin on the other's core
-gc.set_threshold(100_000)  # most of the compiler's nodes die by their counts, if they are given the time
+gc.set_threshold(1_000_000)  # most of the compiler's nodes die by their counts, if they are given the time
 
 
 def pytest_addoption(parser):
