@@ -68,21 +68,21 @@ class Wrapper:
         f, variant = Function(self._baseline), self._variant
         bad_extent, no_memory = Status.BAD_EXTENT.name, Status.NO_MEMORY.name
 
-        def require(extent: Extent, predicate: str, limit: int, otherwise: str) -> None:
-            value = evaluate(f, formulas.spell(extent, list(variant.sizes)), self._symbols, otherwise)
-            f.leave_unless(f.compare(predicate, value, limit), otherwise)
+        def require(extent: Extent, predicate: str, limit: int) -> None:
+            value = evaluate(f, formulas.spell(extent, list(variant.sizes)), self._symbols, bad_extent)
+            f.leave_unless(f.compare(predicate, value, limit), bad_extent)
 
         for symbol, (first, *others) in self._interface.sizes.items():
-            require(symbol, "sge", symbol.bounds[0], bad_extent)
-            require(symbol, "sle", symbol.bounds[1], bad_extent)
+            require(symbol, "sge", symbol.bounds[0])
+            require(symbol, "sle", symbol.bounds[1])
             for other in others:
                 f.leave_unless(f.compare("eq", self._size(first), self._size(other)), bad_extent)
         for gap in variant.assumed:
-            require(gap, "eq", 0, bad_extent)
+            require(gap, "eq", 0)
         for length in doubtful_lengths(variant):
-            require(length, "sge", 0, bad_extent)
+            require(length, "sge", 0)
         for layout in variant.results:
-            require(affine.product(layout.dtype.size, *layout.traced_shape), "ult", ADDRESSABLE_BYTES, bad_extent)
+            require(affine.product(layout.dtype.size, *layout.traced_shape), "ult", ADDRESSABLE_BYTES)
 
         slots = variant.first_output_slot + len(variant.tensors) + len(self._symbols)
         f.do(f"store i64 {slots}, ptr %call->workspace_slot")
