@@ -103,9 +103,9 @@ def test_a_literal_and_reductions():
     assert_blames(message(filled, floats(1)), "the constant nan")
     assert_blames(message(ek.op(total), floats([1, 2], [np.inf, -np.inf])), "sum", "inf and -inf")
     assert_blames(message(ek.op(product), floats(2, 0, np.inf)), "product", "0.0 and inf")
-    assert_blames(
-        message(ek.op(overflow), np.repeat(floats(1e30, -1e30), 4096), np.full(8192, 1e30, np.float32)), "inf and -inf"
-    )
+    # A multiply-add onto an infinity keeps it, so the halves must be too long for one set of accumulators.
+    halves = np.repeat(floats(1e30, -1e30), 1 << 15)
+    assert_blames(message(ek.op(overflow), halves, abs(halves)), "inf and -inf")
 
 
 def test_an_infinite_operand_is_followed_too():
