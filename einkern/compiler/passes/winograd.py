@@ -40,15 +40,19 @@ _CHEAP = 2  # instructions of an operand that its transform may as well compute
 def filter_minimally(program: Program, target: Target) -> Program:
     if all(node.precision == "highest" for node in nodes_of(program) if isinstance(node, Stage)):
         return program
-    has_matrices = any(row.side > 1 and row.result.is_float and row.runs_on(target) for row in DOT_PRODUCTS.values())
+    dots = [row for row in DOT_PRODUCTS.values() if row.result.is_float and row.runs_on(target)]
 
     def rule(stage: Stage, *_: object) -> Expr | None:
-        if not _is_eligible(stage) or (has_matrices and takes_bfloat16(stage)):
+        if not _is_eligible(stage):
             return None
+        # The plain sum may go through bfloat16 instructions, where the transformed one stays in float32.
+        pace = max((row.group * row.side for row in dots if takes_bfloat16(stage)), default=1)
         factors = stage.body.operands
         options = [option for pair in itertools.permutations(factors) for option in _options(stage, *pair)]
         best = min(options, key=_Filter.cost, default=None)
-        plain = volume(stage.axes + stage.over) + costs.TRANSFORM * min(volume(factor.axes) for factor in factors)
+        plain = volume(stage.axes + stage.over) / pace + costs.TRANSFORM * min(
+            volume(factor.axes) for factor in factors
+        )
         return best.result() if best and best.cost() < costs.WINOGRAD_SHARE * plain else None
 
     return with_sums_replaced(program, rule)
