@@ -98,7 +98,7 @@ class _Costs:
         self.short = [(w, _Costs(group, blocker, short)) for short, w in blocker.weights.items() if size is known]
         self.roots = group.extents
         self.extents = list(map(size, self.roots))
-        self.bounds: dict[Interval, int] = {}  # numbered, since most recur and each is measured for every choice
+        self.bounds: dict[tuple[Interval, int], int] = {}  # numbered, since most recur and every choice measures each
         members = group.members
         own = {member.nest.tensor: member for member in members}
         read = [load.tensor for member in members for load, _ in member.reads]
@@ -112,7 +112,7 @@ class _Costs:
         self.rereads = [
             (
                 self._traffic(load.tensor, region, 1),
-                [(self._number(member.bounds[a]), size(a.extent), member.nest.tile.size(a)) for a in axes],
+                [(self._number(member.bounds[a], a.extent), size(a.extent), member.nest.tile.size(a)) for a in axes],
             )
             for member in members
             for load, region in member.reads
@@ -122,8 +122,8 @@ class _Costs:
         self.partitioned = [member for member in members[:-1] if member.stored]
         self.per_byte = _price_of_bytes(self.target.l1_bytes, self.target.l2_bytes, self.target.l3_slowdown)
 
-    def _number(self, interval: Interval) -> int:
-        return self.bounds.setdefault(interval, len(self.bounds))
+    def _number(self, interval: Interval, extent: Extent) -> int:
+        return self.bounds.setdefault((interval, self.size(extent)), len(self.bounds))
 
     def _traffic(self, tensor: Tensor, region: Region, passes: int) -> _Traffic:
         shape, layout = tuple(map(self.size, tensor.shape)), self.storage.layout(tensor)
@@ -135,7 +135,7 @@ class _Costs:
         written = sum(_volume(m.nest.axes, self.size) for m in self.group.members if m.nest.tensor is tensor)
         spanned = math.prod(min(interval.size(self.extents), n) for interval, n in zip(region, shape, strict=True))
         itemsize, share = tensor.dtype.size, min(1.0, (loaded + written) / max(spanned, 1))
-        dims = [(self._number(region[dim]), shape[dim]) for dim in reversed(order)]
+        dims = [(self._number(region[dim], shape[dim]), shape[dim]) for dim in reversed(order)]
         reads = [(m, load) for m in self.group.members for load, _ in m.reads if load.tensor is tensor]
         gathers = [
             (itemsize * float(_volume(load.axes, self.size)), self._dims(m, load.axes))
@@ -144,7 +144,7 @@ class _Costs:
         return _Traffic(dims, itemsize, share, share * itemsize * math.prod(shape), passes, gathers)
 
     def _dims(self, member: Member, axes: Container[Axis]) -> list[tuple[int, int]]:
-        return [(self._number(member.bounds[a]), self.size(a.extent)) for a in member.nest.axes if a in axes]
+        return [(self._number(member.bounds[a], a.extent), self.size(a.extent)) for a in member.nest.axes if a in axes]
 
     def search(self) -> Iterator[tuple[float, tuple[int, ...]]]:
         """Halves the blocks along one axis after another, always the cheapest way, until that clearly loses."""
@@ -215,7 +215,7 @@ class _Costs:
         blocks = tuple(map(min, blocks, self.extents))
         counts = list(map(ceil_div, self.extents, blocks))
         average = list(map(operator.truediv, self.extents, counts))
-        tasks, spans = math.prod(counts), [interval.size(average) for interval in self.bounds]
+        tasks, spans = math.prod(counts), [interval.mean_size(n, average, counts) for interval, n in self.bounds]
 
         each = costs.TASK * len(members) + costs.RAGGED_TASK * self.is_ragged
         for cycles, dims in self.work:
@@ -223,8 +223,9 @@ class _Costs:
         sizes = [traffic.measure(spans)[0] for traffic in self.scratch]
         resident = sum(sizes)
         each += per_byte(resident) * sum([n * t.passes for n, t in zip(sizes, self.scratch, strict=True)])
-        near = per_byte(target.l2_bytes) if tasks > 1 else 0.0  # another core may have had it last
         for traffic in self.shared:
+            # Another core may have had it last. Even before a single task, what is large was made by several.
+            near = per_byte(target.l2_bytes) if tasks > 1 or traffic.total > 2 * target.l1_bytes else 0.0
             size, run = traffic.measure(spans)
             first = min(size, traffic.total / tasks)
             cost = per_byte(traffic.total + resident)

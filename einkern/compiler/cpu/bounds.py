@@ -29,6 +29,15 @@ class Interval(NamedTuple):
             size += abs(step) * (blocks[n] - 1)
         return size
 
+    def mean_size(self, extent: int, blocks: Sequence[float], counts: Sequence[int]) -> float:
+        """Without what the blocks at the ends have outside `extent`, as they do where a reader pads."""
+        size = self.size(blocks)
+        if len(self.steps) != 1:
+            return size
+        ((n, step),) = self.steps
+        overlap = max(size - abs(step) * blocks[n], 0)
+        return min(size, overlap + (extent - overlap) / counts[n])
+
     def first(self, blocks: Sequence[int]) -> int:
         """The least index, in the first block."""
         return self.low + sum(min(step, 0) * (blocks[n] - 1) for n, step in self.steps)
