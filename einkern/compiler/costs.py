@@ -46,6 +46,9 @@ TRANSFORM = 10  # for each element that they give, or for one that has only to b
 TRANSFORM_START = 100_000
 WINOGRAD_SHARE = 0.85  # of the plain sum, from which that is kept
 
+# When the terms in a contraction's padding are skipped.
+SKIPPED_SHARE, SKIPPED_STEPS = 0.02, 32  # of all terms; and the steps that one test of the indices serves
+
 # When dot products pay.
 SPELLED_WORDS = 16  # in a sum that is a term of another
 ROUNDING_REUSE = 8  # reads of each element of an operand that has to be rounded and paired first

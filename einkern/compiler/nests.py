@@ -43,6 +43,17 @@ class Reduction:
     body: Expr
     total: Load
     precision: Precision = "highest"
+    # Where one of these tests on indices fails, the term is zero, provided that `is_finite` holds.
+    inside: tuple[Expr, ...] = ()
+    is_finite: Expr = build.TRUE
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.body, *self.inside, self.is_finite] if self.inside else [self.body]
+
+    def mapping(self, change: Callable[[Expr], Expr]) -> Reduction:
+        inside, is_finite = tuple(map(change, self.inside)), change(self.is_finite) if self.inside else build.TRUE
+        return replace(self, body=change(self.body), inside=inside, is_finite=is_finite)
 
 
 @dataclass(frozen=True)
@@ -87,7 +98,7 @@ class Nest:
 
     @property
     def expressions(self) -> list[Expr]:
-        inner = [self.reduction.body] if self.reduction else self.whole.others if self.whole else []
+        inner = self.reduction.expressions if self.reduction else self.whole.others if self.whole else []
         return [*inner, self.value, *self.subscripts, *self.stops.values()]
 
     @cached_property
@@ -110,7 +121,7 @@ class Nest:
             self,
             subscripts=tuple(map(change, self.subscripts)),
             value=change(self.value),
-            reduction=self.reduction and replace(self.reduction, body=change(self.reduction.body)),
+            reduction=self.reduction and self.reduction.mapping(change),
             whole=self.whole and replace(self.whole, others=tuple(map(change, self.whole.others))),
             stops={axis: change(stop) for axis, stop in self.stops.items()},
         )

@@ -43,6 +43,7 @@ TINY_COSTS = {
     "SELECTED_KEYS": 2,
     "GATHERED_BYTES": 64,
     "GATHERED_ROWS": 2,
+    "SKIPPED_STEPS": 1,
 }
 
 

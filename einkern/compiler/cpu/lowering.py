@@ -86,6 +86,8 @@ class CpuLowering(Lowering[Group]):
                 panel, is_frozen = self.storage.layout(nest.tensor).panel, self.storage.is_frozen(nest.tensor)
                 reason = "it never changes" if is_frozen else "its elements are read many times"
                 lines.append(f"  packed{f' in panels of {panel}' if panel else ''} because {reason}")
+            if nest.reduction and nest.reduction.inside:
+                lines.append("  skips the terms in its padding, if the other factor is finite")
             if nest.tensor in writer.shapes:
                 lines.append(f"  fused: a task keeps only {list(writer.shapes[nest.tensor])} of it, in scratch memory")
         task, work = writer.tasks.task, (known(scan.length) if scan else 1) * sum(map(flops, self.nests(group)))

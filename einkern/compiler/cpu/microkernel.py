@@ -10,6 +10,7 @@ from einkern.compiler import measures
 from einkern.compiler.cpu import shuffles
 from einkern.compiler.cpu.loops import let, repeat, tails, when
 from einkern.compiler.cpu.masks import may_use
+from einkern.compiler.cpu.padding import Edge, edges_of
 from einkern.compiler.cpu.polyphase import evaluate_in_phases
 from einkern.compiler.cpu.prefetch import Distances, ahead_of, before_reducing, can_stream, gathered_ahead, requests_for
 from einkern.compiler.cpu.sliding_windows import find_windows, sliding_order
@@ -110,7 +111,7 @@ class Microkernel:
             writes = vectors.writes(nest.tensor, subscripts, guard, results)
             ahead = ahead_of([write.value for write in writes], writes, self.distances)
             last = Store(tuple(writes), self.streaming and all(map(can_stream, writes)))
-            return (*before_reducing(nest, writes, self.target), *statements, *ahead, last)
+            return (*before_reducing(nest, writes, self.locate, self.target), *statements, *ahead, last)
 
         return (*inner, *when(lands, store(value)))
 
@@ -157,6 +158,8 @@ class _Accumulation:
         self.count = len(finish.points) * self.copies
         self.tap = next((axis for axis in reduction.over if axis in tile.sizes and not self.across), None)
         self.taps = tile.size(self.tap) if self.tap else 1
+        self.rows = (Axis(self.tap.name, self.taps), *finish.rows) if self.tap else finish.rows
+        self.skipped: list[Edge] | None = None if reduction.inside else []  # none until the loops get to the tests
         self.is_crowded = 2 * self.count > finish.target.registers
         self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
 
@@ -165,6 +168,7 @@ class _Accumulation:
         stops = {axis: stop for axis, stop in self.nest.stops.items() if not axis.is_ragged}
         self.extents.update({axis: traverse.substitute(stop, values) for axis, stop in stops.items()})
         starts = {**values, **dict.fromkeys(self.reduction.over, affine.index(0))}
+        starts |= {self.tap: self.rows[0]} if self.tap else {}
         statements = (start, *when(needed, self._loops(self._levels(), starts, registers)))
         if not self.across:
             return statements, list(registers)
@@ -205,6 +209,10 @@ class _Accumulation:
         return levels[::-1]
 
     def _loops(self, levels: list[_Level], values: Values, registers: list[Expr]) -> Block:
+        inside = self.reduction.inside
+        if self.skipped is None and not any(level.axis in test.axes for level in levels for test in inside):
+            dimensions = edges_of([traverse.substitute(test, values) for test in inside], {*self.rows})
+            return self._versions(dimensions, [], partial(self._loops, levels, values, registers))
         if not levels:
             return self._step(values, registers, self.nest.tile.size(self.across) if self.across else 0)
 
@@ -253,6 +261,25 @@ class _Accumulation:
         lengths = [extent.bounds[0]] if isinstance(extent, Const) else None
         return statements + tails(extent, lengths, tile.size(axis), tile.lanes, piece)
 
+    def _versions(
+        self, dimensions: list[dict[Expr, list[Edge]]], skipped: list[Edge], loops: Callable[[], Block]
+    ) -> Block:
+        """A copy of `loops` for each set of the tile's edges that may lie in the padding."""
+        if {} in skipped:
+            return ()
+        if not dimensions:
+            self.skipped = skipped
+            statements, self.skipped = loops(), None
+            return statements
+        statements, otherwise = (), build.TRUE
+        is_finite = self.finish.evaluate(self.reduction.is_finite)[0]
+        for fails, edges in dimensions[0].items():
+            skips = build.apply("and", fails, is_finite)
+            if version := self._versions(dimensions[1:], skipped + edges, loops):
+                statements += when(build.apply("and", otherwise, skips), version)
+            otherwise = build.apply("and", otherwise, build.apply("not", skips))
+        return statements + when(otherwise, self._versions(dimensions[1:], skipped, loops))
+
     def _apart(self, loops: Callable[[list[Expr]], Block], registers: list[Expr]) -> Block:
         """Runs `loops` on fresh accumulators, and adds those to `registers`."""
         start, fresh = self._fresh()
@@ -279,10 +306,7 @@ class _Accumulation:
         return is_short and not self.is_crowded
 
     def _step(self, values: Values, registers: list[Expr], width: int, active: Expr | None = None) -> Block:
-        finish, lane, rows = self.finish, self.finish.lane, self.finish.rows
-        if self.tap:
-            rows = (Axis(self.tap.name, self.taps), *rows)
-            values = {**values, self.tap: rows[0]}
+        finish, lane, rows = self.finish, self.finish.lane, self.rows
         if self.across:
             lane = Axis(self.across.name, width)
             values = {**values, self.across: affine.add(values[self.across], lane)}
@@ -297,6 +321,9 @@ class _Accumulation:
         per_row = len(vectors.points) // len(finish.points) if self.across else 1
         sums, targets, updates = dict(zip(registers, registers, strict=True)), [], []
         for n in order:
+            place = dict(zip(rows, vectors.points[n], strict=False)).items()
+            if any(edge.items() <= place for edge in self.skipped or ()):
+                continue
             register = registers[(n // per_row * self.copies + n % per_row) % self.count]
             before, fused = sums[register], self.writer.fused
             after = Apply(fused, (*factors[n], before), before.dtype) if fused else self._combine(before, *factors[n])

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from einkern.compiler import costs
 from einkern.compiler.cpu import matrices, recurrences
+from einkern.compiler.cpu.padding import find_padding
 from einkern.compiler.cpu.peeling import stopping_early
 from einkern.compiler.cpu.polyphase import branching_axes, find_periods
 from einkern.compiler.cpu.repacking import ends_with_field, takes_panel, takes_rows, widens
@@ -101,7 +102,19 @@ class Planner(Sequencer):
         tiling = self.schedule.decide(digest, lambda: outline(nest), options)
         tiled = replace(tiling.apply(nest), windowed=frozenset())
         storage.layouts |= self._settled(replace(nest, tile=tiled.tile))
-        super().add(tiled.replacing({listed[at].value: self._pack(listed[at], tiled) for at in tiling.packed}), scope)
+        packs = {listed[at].value: self._pack(listed[at], tiled) for at in tiling.packed}
+        super().add(self._skipping_padding(tiled).replacing(packs), scope)
+
+    def _skipping_padding(self, nest: Nest) -> Nest:
+        """Only beside constant weights, for which the sum that vouches for it is made once, at load."""
+        for tests, stage in find_padding(nest):
+            if nest.reduction and self.is_constant(stage) and not self.storage.is_frozen(nest.tensor):
+                stage = Distinct.like(merge_axes(Reshaped.of(stage, None, {})).stage)
+                self.storage.frozen.add(stage)
+                self.add(self._nest(stage), None)
+                is_finite = build.apply("eq", Load(stage, (), False), build.const(0, stage.dtype))
+                return replace(nest, reduction=replace(nest.reduction, inside=tests, is_finite=is_finite))
+        return nest
 
     def _with_matrices(self, nest: Nest) -> Nest:
         """Its operands are packed, unless the rows of the left one can be loaded where they lie."""

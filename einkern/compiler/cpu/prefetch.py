@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from einkern.compiler import costs
 from einkern.compiler.cpu.bounds import Region
 from einkern.compiler.cpu.groups import Group, Member
-from einkern.compiler.cpu.vectorise import Vectoriser
+from einkern.compiler.cpu.vectorise import Locate, Vectoriser
 from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, known, length, size_in_bytes, volume
 from einkern.compiler.nests import Nest, loops_within, tensors_of
@@ -95,14 +95,19 @@ def ahead_of(values: Iterable[Expr], writes: Iterable[Write], distances: Distanc
     """One request for each line of a stream that `values` read or `writes` write."""
     if not distances:
         return ()
-    accesses = [(n.buffer, n.offset, n.lanes) for n in traverse.subexpressions(*values) if isinstance(n, Fetch)]
-    accesses += [(write.buffer, write.offset, write.value.lanes) for write in writes]
     lines: dict[object, tuple[Buffer, Expr]] = {}
-    for buffer, offset, lanes in accesses:
-        if buffer in distances and offset.lanes == 1 < lanes:
+    for buffer, offset, _ in _rows(values, writes):
+        if buffer in distances:
             terms, start = affine.terms(offset)
             lines[buffer, terms, start * buffer.dtype.size // ALIGNMENT] = buffer, affine.add(offset, distances[buffer])
     return (Prefetch(tuple(lines.values())),) if lines else ()
+
+
+def _rows(values: Iterable[Expr], writes: Iterable[Write]) -> list[tuple[Buffer, Expr, int]]:
+    """The contiguous vectors that `values` read and `writes` write, with their lanes."""
+    accesses = [(n.buffer, n.offset, n.lanes) for n in traverse.subexpressions(*values) if isinstance(n, Fetch)]
+    accesses += [(write.buffer, write.offset, write.value.lanes) for write in writes]
+    return [(buffer, offset, lanes) for buffer, offset, lanes in accesses if offset.lanes == 1 < lanes]
 
 
 def gathered_ahead(nest: Nest, target: Target) -> list[Expr]:
@@ -153,12 +158,17 @@ def _jumps_along(load: Load) -> frozenset[Axis]:
     )
 
 
-def before_reducing(nest: Nest, writes: Iterable[Write], target: Target) -> Block:
-    """A long reduction gives the lines that it will write time to arrive, where a burst of stores would wait."""
-    if volume(nest.over) < costs.MISS_STEPS or 4 * size_in_bytes(nest.tensor) < target.l2_bytes:
+def before_reducing(nest: Nest, writes: Sequence[Write], locate: Locate, target: Target) -> Block:
+    """A long reduction gives the lines that its epilogue will touch time to arrive, where a burst would wait."""
+    if not nest.reduction or volume(nest.over) < costs.MISS_STEPS or 4 * size_in_bytes(nest.tensor) < target.l2_bytes:
         return ()
-    rows = [
-        write for write in writes if write.buffer.space != "scratch" and write.offset.lanes == 1 < write.value.lanes
+    whole = [x for x in traverse.loads(nest.value) if x is not nest.reduction.total and x.axes.issuperset(nest.axes)]
+    read = {locate(load.tensor, load.subscripts)[0] for load in whole}
+    rows = [row for row in _rows([write.value for write in writes], ()) if row[0] in read] + _rows((), writes)
+    ends = [
+        (buffer, affine.add(offset, end))
+        for buffer, offset, lanes in rows
+        if buffer.space != "scratch"
+        for end in ((0, lanes - 1) if buffer.space == "argument" or affine.common_factor(offset) % lanes else (0,))
     ]
-    ends = [(write.buffer, affine.add(write.offset, end)) for write in rows for end in (0, write.value.lanes - 1)]
     return (Prefetch(tuple(ends)),) if ends else ()
