@@ -61,9 +61,14 @@ class DynamicVariants:
     """The variants of one flat op that have symbols for extents. Each is held at the typical values of those."""
 
     def __init__(
-        self, name: str, declared: Declared, trace: Callable[[Layouts], Variant], probe: Callable[[Layouts], Traced]
+        self,
+        name: str,
+        declared: Declared,
+        trace: Callable[[Layouts], Variant],
+        keep: Callable[[Variant], Variant],
+        probe: Callable[[Layouts], Traced],
     ) -> None:
-        self._name, self._declared, self._trace, self._probe = name, declared, trace, probe
+        self._name, self._declared, self._trace, self._keep, self._probe = name, declared, trace, keep, probe
         self._general: dict[Layouts, Variant] = {}  # by the call that each was made for
 
     def find(self, layouts: Layouts) -> tuple[Variant, Sizes] | None:
@@ -96,7 +101,7 @@ class DynamicVariants:
                     raise error(ShapeError, f"dynamic= names axis {axis} of {name}, which is {layout}")
                 places.append((at, axis % len(layout.shape)))
         if places and all(layouts[at].shape[axis] <= LONGEST for at, axis in places):
-            yield once(self._general, layouts, lambda: self._generalise(layouts, places), traces=True)
+            yield once(self._general, layouts, lambda: self._keep(self._generalise(layouts, places)), traces=True)
 
     def _generalise(self, layouts: Layouts, places: list[Place]) -> Variant:
         """Ties as few other axes to the declared ones as it must, and tunes for a size that is not absurd."""

@@ -153,17 +153,24 @@ class FlatOp:
 
         self.variants: dict[Layouts, Variant] = {}
         is_dynamic = any(axes for _, axes in self.dynamic)
-        self._general = DynamicVariants(self.name, self.dynamic, self.trace, probe) if is_dynamic else None
+        self._general = DynamicVariants(self.name, self.dynamic, self._trial, self._kept, probe) if is_dynamic else None
         self.forget_derived()
         for notify in self.on_forget:
             notify()
 
     def trace(self, layouts: Layouts) -> Variant:
         """A new variant for exactly these layouts, symbols and all."""
+        return self._kept(self._trial(layouts))
+
+    def _trial(self, layouts: Layouts) -> Variant:
         texts = self.texts(layouts)
         variant = Variant(self.name, self.record, layouts, texts, _what_changed(self._history, texts))
         variant.request = self.request(layouts)
-        self._history[:] = [texts]
+        return variant
+
+    def _kept(self, variant: Variant) -> Variant:
+        """The log says how the next variant differs from this one."""
+        self._history[:] = [variant.texts]
         return variant
 
 

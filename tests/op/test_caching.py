@@ -132,6 +132,12 @@ def test_the_log_has_one_line_for_each_compile(folder, monkeypatch, capsys):
     ]
 
 
+def test_the_log_ignores_the_traces_that_a_dynamic_op_discards(folder, monkeypatch, capsys):
+    monkeypatch.setenv("EINKERN_LOG", "1")
+    ek.op(lambda x: ek.tanh(x @ x.T).sum(1), dynamic={"x": 0})(np.ones((5, 3)))  # traced again, for a smaller N
+    assert capsys.readouterr().err.endswith(" s: first signature (x=float64[N,3])\n")
+
+
 def test_a_failed_trace_is_not_remembered():
     failures = [RuntimeError("once")]
 
