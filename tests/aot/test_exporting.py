@@ -31,11 +31,11 @@ SCALE = '[[op]]\nname = "flow:scale"\nargs = ["f32[2]"]\n'
 def export(project):
     """`export(manifest, source)` adds `source` to flow.py, and gives that module and the linked functions."""
 
-    def export(manifest, source="", out="kernels"):
+    def export(manifest, source="", out="kernels", for_targets=("cpu",)):
         with Path("flow.py").open("a") as file:
             file.write(f"\nimport numpy as np\n{textwrap.dedent(source)}")
         project.write(manifest)
-        linked = Linked(out, aot.export(project.manifest, out, ["cpu"]))
+        linked = Linked(out, aot.export(project.manifest, out, for_targets))
         return sys.modules["flow"], linked
 
     return export
@@ -323,6 +323,24 @@ def test_build_ignores_the_symbol(project):
 def test_an_object_asks_the_cpu_for_all_that_a_target_has(name):
     target = targets.target_named(name)
     assert set(features.tested(target)) == set(target.features.replace("+", "").split(",")) - {"sse2"}
+
+
+def test_the_richest_target_here_runs_its_dot_products(project, export, monkeypatch):
+    """Which that is depends on the CPU, as do the bits of a sum at this precision."""
+    names = ["aarch64", "aarch64+dotprod+bf16", "x86-64-v2", "x86-64-v3", "x86-64-v3+vnni", "x86-64-v4+vnni+bf16"]
+    runnable = [name for name in names if not targets.missing_features(targets.target_named(name))]
+    source = """
+        WEIGHT = np.random.default_rng(0).normal(size=(32, 32, 3, 3)).astype("float32")
+
+        @ek.op(precision="medium")
+        def both(x, a):
+            return ek.nn.conv2d(x, WEIGHT, padding=1), a.astype("int32") @ a.astype("int32").T
+    """
+    manifest = '[[op]]\nname = "flow:both"\nargs = ["f32[32,5,5]", "i8[20,64]"]\n'
+    flow, linked = export(manifest, source, for_targets=runnable)
+    monkeypatch.setenv("EINKERN_TARGET", runnable[-1])
+    x, a = normal(32, 5, 5), (40 * normal(20, 64)).clip(-128, 127).astype("int8")
+    linked.assert_same_bits("kernels_both", (x, a), [flow.both(x, a)[0], a.astype("int32") @ a.T])
 
 
 def test_sizes_in_an_object_are_pythons_or_overflow():
