@@ -44,6 +44,20 @@ def test_results_are_those_of_a_padded_image(monkeypatch, machine, sides, taps, 
     assert_close(op(fenced(x, True)), expected(x, weight, **options))
 
 
+def test_words_of_integers_are_skipped_too():
+    rng = np.random.default_rng(0)
+    x, weight = rng.integers(0, 128, (7, 160), np.uint8), rng.integers(-128, 128, (3, 160, 48), np.int8)
+
+    @ek.op
+    def conv(x):
+        p, (r, c, k) = ek.index("p", 7), ek.indices("r c k")
+        terms = x.padded(0)[p + r - 1, c].astype("int32") * ek.asarray(weight)[r, c, k].astype("int32")
+        return ek.tensor((p, k), ek.sum(terms, over=(r, c)))
+
+    assert SKIPS in conv.compile(x).explain()
+    np.testing.assert_array_equal(conv(x), conv.reference(x))
+
+
 @pytest.mark.parametrize("odd", [np.inf, np.nan])
 def test_a_weight_that_is_not_finite_makes_a_nan_of_the_padding(odd):
     x, weight = abs(normal(1, 7, 7, 40)), normal(48, 40, 3, 3, seed=1)

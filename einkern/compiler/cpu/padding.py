@@ -17,7 +17,9 @@ from einkern.compiler.measures import is_static, length, volume
 from einkern.compiler.nests import Nest, fused_operator, loops_within
 from einkern.ir import affine, build, traverse
 from einkern.ir.dtypes import BOOL, INT64
-from einkern.ir.nodes import Apply, Axis, Const, Expr, Load, Stage, in_order
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Stage, in_order
+
+_DEPTH = 10  # how far into a factor to look
 
 Edge: TypeAlias = Mapping[Axis, int]  # the points of a tile that have these values
 
@@ -30,23 +32,26 @@ def find_padding(nest: Nest) -> Iterator[tuple[tuple[Expr, ...], Stage]]:
     if nest.stops or loops_within([reduction.body]):
         return
     for factor in reduction.body.operands[:2]:
-        tests = tuple(test for test in _conjuncts(_inside(factor)) if _is_worth_testing(test, nest))
+        tests = tuple(test for test in _inside(factor) if _is_worth_testing(test, nest))
         if sum(1 / volume(test.axes) for test in tests) >= costs.SKIPPED_SHARE:
             term = traverse.replace(reduction.body, {factor: build.const(0, factor.dtype)})
             if term.axes:
                 yield tests, Stage((), in_order(term.axes), "add", term)
 
 
-def _inside(factor: Expr) -> Expr:
-    """Where this fails, `factor` is zero."""
+def _inside(factor: Expr, depth: int = _DEPTH) -> list[Expr]:
+    """Where any of these fails, `factor` is zero."""
     match factor:
         case Load(tensor, subscripts, True):
-            return build.inside(subscripts, tensor.shape)
-        case Apply("where", (test, _, Const(0))):
-            return test
-        case Apply("cast", (inner,)):
-            return _inside(inner)
-    return build.TRUE
+            return _conjuncts(build.inside(subscripts, tensor.shape))
+        case Apply("where", (test, _, fill)) if fill is build.const(0, fill.dtype):
+            return _conjuncts(test)
+        case Apply("cast" | "bitcast" | "and" | "shl", (first, *_)) if depth:
+            return _inside(first, depth - 1)
+        case Apply("or", (low, high)) if depth:  # the word of a dot product
+            others = _inside(high, depth - 1)
+            return [test for test in _inside(low, depth - 1) if test in others]
+    return []
 
 
 def _conjuncts(test: Expr) -> list[Expr]:
