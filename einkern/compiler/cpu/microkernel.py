@@ -159,7 +159,7 @@ class _Accumulation:
         self.tap = next((axis for axis in reduction.over if axis in tile.sizes and not self.across), None)
         self.taps = tile.size(self.tap) if self.tap else 1
         self.rows = (Axis(self.tap.name, self.taps), *finish.rows) if self.tap else finish.rows
-        self.skipped: list[Edge] | None = None if reduction.inside else []  # none until the loops get to the tests
+        self.skipped: list[Edge] | None = None if reduction.inside else []  # None outside `_versions`
         self.is_crowded = 2 * self.count > finish.target.registers
         self.extents = {axis: affine.index(axis.extent) for axis in reduction.over}
 

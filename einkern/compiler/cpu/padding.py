@@ -20,6 +20,7 @@ from einkern.ir.dtypes import BOOL, INT64
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Stage, in_order
 
 _DEPTH = 10  # how far into a factor to look
+_MOST_DIMENSIONS = 3  # each triples the copies of the innermost loop
 
 Edge: TypeAlias = Mapping[Axis, int]  # the points of a tile that have these values
 
@@ -75,7 +76,7 @@ def _is_worth_testing(test: Expr, nest: Nest) -> bool:
 
 
 def edges_of(tests: Sequence[Expr], local: Set[Axis]) -> list[dict[Expr, list[Edge]]]:
-    """When the points at which `tests` are first to fail do so. It lists the sides of one dimension together."""
+    """The edges of a tile with the `local` axes, by the condition that puts them in the padding, for each dimension."""
     dimensions: dict[frozenset[Axis], dict[Expr, list[Edge]]] = {}
     for test in tests:
         steps = {axis: affine.coefficient(_excess(test), axis) or 0 for axis in test.axes & local}
@@ -83,4 +84,4 @@ def edges_of(tests: Sequence[Expr], local: Set[Axis]) -> list[dict[Expr, list[Ed
         fails = build.apply("not", traverse.substitute(test, {axis: affine.index(at) for axis, at in edge.items()}))
         if fails is not build.FALSE:
             dimensions.setdefault(frozenset(edge), {}).setdefault(fails, []).append(edge)
-    return [dimensions[axes] for axes in sorted(dimensions, key=len)]
+    return [dimensions[axes] for axes in sorted(dimensions, key=len)[:_MOST_DIMENSIONS]]
