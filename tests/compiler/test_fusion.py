@@ -131,3 +131,10 @@ def test_workspace_grows_with_the_batch_and_no_faster():
     work = WORKLOADS["window_attention_train"]
     small, large = (work.op().compile(*[ek.spec((heads, 1024, 64))] * 4).workspace_bytes for heads in (8, 80))
     assert large <= 12 * small
+
+
+@pytest.mark.parametrize(("target", "lanes"), [("x86-64-v3", 8), ("x86-64-v4", 16)])
+def test_a_product_of_narrowed_factors_fills_its_vectors(target, lanes):
+    op = ek.op(lambda a, b: a.astype("float32") @ b.astype("float32"))
+    notes = op.compile(*[ek.spec((256, 256), "float64")] * 2, target=target).kernels[-1].notes
+    assert re.search(rf"sum over.*\n.* x {lanes} lanes", notes)

@@ -11,7 +11,7 @@ from einkern.compiler.cpu.sliding_windows import SlidingWindow
 from einkern.compiler.cpu.vectorise import MOST_WINDOWS, SHORTEST_TRANSPOSE, vector_lanes
 from einkern.compiler.layouts import ALIASING_STRIDE, Storage
 from einkern.compiler.measures import instructions, length, repeats, round_up, volume
-from einkern.compiler.nests import Nest, Tile
+from einkern.compiler.nests import Nest, Tile, fused_operator
 from einkern.compiler.packing import Operand
 from einkern.ir import affine, traverse
 from einkern.ir.nodes import Apply, Axis, Expr, Load, Reduce
@@ -72,7 +72,8 @@ class CostModel:
     def __init__(self, nest: Nest, storage: Storage, target: Target, vector: Axis | None, fixed: Tile | None) -> None:
         self.nest, self.storage, self.target, self.vector, self.fixed = nest, storage, target, vector, fixed
         root = nest.reduction.body if nest.reduction else nest.value
-        self.lanes, self.reuses = fixed.lanes if fixed else vector_lanes(root, vector, target), nest.reuses
+        is_product = nest.reuses and nest.reduction is not None and fused_operator(nest.reduction) is not None
+        self.lanes, self.reuses = fixed.lanes if fixed else vector_lanes(root, vector, target, is_product), nest.reuses
         self.ports, self.scalar_load = target.multipliers * costs.INSTRUCTION, 1 / target.load_ports
         self.vector_load = target.l2_cycles if self.reuses else costs.VECTOR_LOAD  # a panel outgrows the first cache
         self.unaligned_load = self.vector_load + costs.STRADDLING

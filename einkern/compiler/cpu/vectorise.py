@@ -326,10 +326,12 @@ class Vectoriser:
         return writes
 
 
-def vector_lanes(root: Expr, vector: Axis | None, target: Target) -> int:
+def vector_lanes(root: Expr, vector: Axis | None, target: Target, is_product: bool = False) -> int:
+    """As many as its widest type allows. What is wider within the factors of a contraction is left to their copies."""
     if vector is None:
         return 1
-    varying = [node for node in traverse.subexpressions(root) if vector in node.axes and (node.reads or node is root)]
+    nodes = [root] if is_product else traverse.subexpressions(root)
+    varying = [node for node in nodes if vector in node.axes and (node.reads or node is root)]
     floats = [node.dtype.size for node in varying if node.dtype.is_float]
     widest = max([4, *(floats or [node.dtype.size for node in varying])])
     return min(target.vector_bytes // widest, 1 << (length(vector) - 1).bit_length())
