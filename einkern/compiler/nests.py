@@ -85,7 +85,7 @@ class Nest:
     stops: Mapping[Axis, Expr] = field(default_factory=dict)  # the axes that end sooner in some rows than in others
     update: Update = "set"  # how a scatter's value meets what is there
     whole: WholeRow | None = None
-    windowed: frozenset[Axis] = frozenset()  # the axes along which a reader slides a window, if another has room
+    windowed: frozenset[Axis] = frozenset()  # the axes along which a reader wants no lanes, if another has room
 
     @property
     def over(self) -> tuple[Axis, ...]:

@@ -138,3 +138,12 @@ def test_a_product_of_narrowed_factors_fills_its_vectors(target, lanes):
     op = ek.op(lambda a, b: a.astype("float32") @ b.astype("float32"))
     notes = op.compile(*[ek.spec((256, 256), "float64")] * 2, target=target).kernels[-1].notes
     assert re.search(rf"sum over.*\n.* x {lanes} lanes", notes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rows_that_will_be_sorted_are_contiguous(target):
+    def nearest(query, points):
+        i, j = ek.indices("i j")
+        return ek.top_k(ek.tensor((i, j), ((query[i] - points[j]) ** 2).sum()), 16)[0]
+
+    assert re.search(r"sub/mul.*\n.* lanes along j", compiled(nearest, (512, 3), (4096, 3), target=target).explain())

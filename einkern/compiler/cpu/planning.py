@@ -18,6 +18,7 @@ from einkern.compiler.layouts import Layout, Storage
 from einkern.compiler.measures import (
     distinct_axes,
     elements,
+    expressions_of,
     has_reuse,
     instructions,
     known,
@@ -37,7 +38,7 @@ from einkern.compiler.schedule import Schedule, Tiling
 from einkern.compiler.sequencing import Sequencer
 from einkern.ir import affine, build, ranges, traverse
 from einkern.ir.canonical import Canonical, canonical
-from einkern.ir.nodes import Array, Axis, Expr, Load, Program, Scan, Scatter, Stage, Sweep, Tensor, Within
+from einkern.ir.nodes import Array, Axis, Expr, Load, Program, Scan, Scatter, Sort, Stage, Sweep, Tensor, Within
 from einkern.ir.target import Target
 
 
@@ -136,14 +137,20 @@ class Planner(Sequencer):
         return frozenset(axis for axis in nest.axes if axis in slid and has_room)
 
     def _slid_along(self, tensor: Tensor, names: Sequence[Expr], depth: int = 2) -> set[Expr]:
-        """Those of the `names` of its dimensions along which windows slide, over it or over a function of it."""
+        """Those of the `names` of its dimensions along which windows slide or sorts go from row to row.
+
+        That is over it, or over a function of it.
+        """
         found: set[Expr] = set()
         for reader in self.readers.get(tensor, ()):
-            if isinstance(reader, Stage):
-                for load in (load for load in traverse.loads(reader.body) if load.tensor is tensor):
-                    slid = {at for at in load.subscripts if at.axes & {*reader.over} and at.axes - {*reader.over}}
-                    if depth and not reader.over:
+            if isinstance(reader, Stage | Sort):
+                for load in (load for load in traverse.loads(*expressions_of(reader)) if load.tensor is tensor):
+                    if isinstance(reader, Sort):
+                        slid = {at for at in load.subscripts if reader.along in load.axes - at.axes}
+                    elif depth and not reader.over:
                         slid = self._slid_along(reader, reader.axes, depth - 1)
+                    else:
+                        slid = {at for at in load.subscripts if at.axes & {*reader.over} and at.axes - {*reader.over}}
                     found |= {name for name, at in zip(names, load.subscripts, strict=True) if at in slid}
         return found
 
