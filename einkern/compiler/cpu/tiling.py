@@ -115,7 +115,9 @@ class TileSearch:
             if not isinstance(axis.extent, int):  # it may well be several times shorter than is typical
                 # A last vector is half empty on average. The last tiles of a contraction are slow as well.
                 waste = self.lanes / 2 if axis is self.vector and not self.model.reuses else size
-                dynamic *= 1 + 8 * waste / extent
+                # Where the work grows as its square, short calls spend little time.
+                is_square = sum(other.extent is axis.extent for other in self.nest.axes + self.nest.over) > 1
+                dynamic *= 1 + (2 if is_square else 8) * waste / extent
         finishing = instances if taps == 1 else {a: n for a, n in instances.items() if a in self.nest.axes}
         cycles = self.finish.cycles(finishing, self.lanes)
         if self.step:
