@@ -147,3 +147,10 @@ def test_rows_that_will_be_sorted_are_contiguous(target):
         return ek.top_k(ek.tensor((i, j), ((query[i] - points[j]) ** 2).sum()), 16)[0]
 
     assert re.search(r"sub/mul.*\n.* lanes along j", compiled(nearest, (512, 3), (4096, 3), target=target).explain())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_block_of_a_dynamic_row_reduces_the_whole_row_again(target):
+    op = ek.op(lambda x: ek.nn.softmax(x, -1), dynamic={"x": (0, 1)})
+    tasks = [kernel.notes.splitlines()[0] for kernel in op.compile(ek.spec((64, 512)), target=target).kernels]
+    assert all("parallel tasks" in line and "N1" not in line for line in tasks)

@@ -18,9 +18,9 @@ from einkern.compiler.layouts import Storage
 from einkern.compiler.measures import ceil_div, known, round_up, volume
 from einkern.compiler.nests import Nest
 from einkern.compiler.schedule import Blocking, Schedule
-from einkern.ir import affine
+from einkern.ir import affine, traverse
 from einkern.ir.canonical import Canonical, canonical, joined
-from einkern.ir.nodes import Axis, Extent, Load, State, Tensor
+from einkern.ir.nodes import Axis, Expr, Extent, Load, State, Symbol, Tensor
 from einkern.ir.target import Target
 
 _NEGLIGIBLE = 0.05  # of a kernel's work
@@ -176,6 +176,7 @@ class _Costs:
         """What each block must be a multiple of, so that whole tiles fit it; None if it would cut a panel."""
         root = self.group.root
         whole = {*(root.colliding or ()), *root.stops}
+        whole.update(axis for n, axis in enumerate(root.axes) if _is_outgrown(self.group, n))
         granules = [affine.greatest(n) if axis in whole else 1 for axis, n in zip(root.axes, self.roots, strict=True)]
         units = self.group.units
         total = sum(cycles for cycles, _ in self.work)
@@ -243,6 +244,24 @@ class _Costs:
         waiting = costs.IMBALANCE * largest * (1.5 if tasks < costs.THREADS else 1)
         waiting *= math.sqrt(tasks) if self.is_ragged else 1  # the more tasks, the further the longest is from the mean
         return costs.LAUNCH + each * (tasks / costs.THREADS + waiting)
+
+
+def _is_outgrown(group: Group, n: int) -> bool:
+    """Whether what each block of a dynamic axis would compute again grows faster than the kernel's own work.
+
+    The maximum of a row, for each block of that row, costs nothing at a typical length, and is quadratic beyond it.
+    """
+    if not (symbols := _symbols(group.root.axes[n].extent)):
+        return False
+    degrees = [
+        sum(not symbols.isdisjoint(_symbols(a.extent)) for a in m.nest.axes + m.nest.over) for m in group.members
+    ]
+    follows = (any(n in dict(interval.steps) for interval in m.bounds.values()) for m in group.members)
+    return any(degree == max(degrees) and not does for degree, does in zip(degrees, follows, strict=True))
+
+
+def _symbols(extent: Extent) -> set[Expr]:
+    return set() if isinstance(extent, int) else {x for x in traverse.subexpressions(extent) if isinstance(x, Symbol)}
 
 
 def _part(sizes: list[float], dims: list[tuple[int, int]]) -> float:
