@@ -47,7 +47,7 @@ def _inside(factor: Expr, depth: int = _DEPTH) -> list[Expr]:
             return _conjuncts(build.inside(subscripts, tensor.shape))
         case Apply("where", (test, _, fill)) if fill is build.const(0, fill.dtype):
             return _conjuncts(test)
-        case Apply("cast" | "bitcast" | "and" | "shl", (first, *_)) if depth:
+        case Apply("cast" | "bitcast" | "widen_signed" | "widen_unsigned" | "and" | "shl", (first, *_)) if depth:
             return _inside(first, depth - 1)
         case Apply("or", (low, high)) if depth:  # the word of a dot product
             others = _inside(high, depth - 1)
