@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from einkern.ir import affine, build, traverse
-from einkern.ir.nodes import Axis, Expr, Load, Symbol
+from einkern.ir.nodes import Axis, Expr, Load
 
 _WASTE = 16  # how many times more points than were read a gather may visit, before a scatter is better
 
@@ -153,7 +153,7 @@ def invert(load: Load, domain: Sequence[Axis]) -> Inversion | None:
         is_dynamic = not all(isinstance(axis.extent, int) for axis in subscript.axes)
         is_shift = is_dynamic and len(subscript.axes) == 1 and affine.coefficient(subscript, *subscript.axes)
         if subscript.axes and not isinstance(extent, int):
-            is_dynamic |= any(isinstance(node, Symbol) for node in traverse.subexpressions(subscript))
+            is_dynamic |= bool(traverse.symbols(subscript))
         if subscript.reads or (is_dynamic and not is_shift):  # nothing static would bound the new axes
             return None
     inversion = Inversion(load, domain)

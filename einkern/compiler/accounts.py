@@ -99,5 +99,5 @@ def _at(extent: Extent, sizes: Sizes) -> int:
     """What data decides, such as the length of a range, counts as typical."""
     if isinstance(extent, int):
         return extent
-    symbols = [node for node in traverse.subexpressions(extent) if isinstance(node, Symbol)]
+    symbols = traverse.symbols(extent)
     return formulas.value(extent, {symbol: sizes.get(symbol, symbol.typical) for symbol in symbols})

@@ -67,7 +67,7 @@ def typical(extent: Extent) -> int:
     if isinstance(extent, int):
         return extent
     if not extent.typically:
-        sizes = {node: node.typical for node in traverse.subexpressions(extent) if isinstance(node, Symbol)}
+        sizes = {node: node.typical for node in traverse.symbols(extent)}
         extent.typically = max(evaluate(spell(extent, list(sizes)), list(sizes.values()), _TYPICALLY), 2)
     return extent.typically
 

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from einkern.ir import affine, build, provenance
-from einkern.ir.nodes import OBSERVERS, Affine, Apply, Axis, Expr, Load, Node, Stage, Tensor
+from einkern.ir.nodes import OBSERVERS, Affine, Apply, Axis, Expr, Extent, Load, Node, Stage, Symbol, Tensor
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
@@ -45,6 +45,10 @@ def subexpressions(*roots: Expr) -> list[Expr]:
 
 def loads(*roots: Expr) -> list[Load]:
     return [node for node in subexpressions(*roots) if isinstance(node, Load)]
+
+
+def symbols(root: Extent) -> set[Symbol]:
+    return set() if isinstance(root, int) else {node for node in subexpressions(root) if isinstance(node, Symbol)}
 
 
 def tensors(*roots: Node) -> list[Tensor]:

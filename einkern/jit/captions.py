@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from einkern.ir import formulas, traverse
 from einkern.ir.loops import Repeat, Step
-from einkern.ir.nodes import MAX_EXTENT, Symbol
+from einkern.ir.nodes import MAX_EXTENT
 from einkern.ir.provenance import Origin
 from einkern.jit.layout import Sizes
 from einkern.jit.variant import abridge
@@ -41,7 +41,7 @@ def launches(steps: Sequence[Step], sizes: Sizes, loops: tuple[Repeat, ...] = ()
             continue
         count, is_open = 1, False
         for loop in loops:
-            is_known = all(node in sizes for node in traverse.subexpressions(loop.times) if isinstance(node, Symbol))
+            is_known = all(node in sizes for node in traverse.symbols(loop.times))
             times = formulas.value(loop.times, sizes) if is_known else MAX_EXTENT
             count, is_open = (count, True) if times >= MAX_EXTENT else (count * times, is_open)
         most = "up to " if any(loop.running for loop in loops) and (count > 1 or not is_open) else ""

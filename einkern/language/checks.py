@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from einkern.errors import BoundsError, DivisionError, EinkernError, TraceError
 from einkern.ir import affine, build, contents, formulas, ranges, scans, traverse
 from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Symbol, Tensor, in_order
+from einkern.ir.nodes import Axis, Const, Expr, Extent, LoopCounter, Node, Stage, Tensor, in_order
 from einkern.language import context, extents
 from einkern.language.finishing import refold
 from einkern.language.ranges import Scope, spans_of
@@ -189,7 +189,7 @@ def _outcome(check: Stage, witness: Expr) -> int | None:
     points = affine.product(*(axis.extent for axis in check.over))
     if check.body.reads or not isinstance(points, int):
         return None
-    if any(isinstance(node, Symbol) for node in traverse.subexpressions(check.body)):
+    if traverse.symbols(check.body):
         return None
     if witness.axes and all(isinstance(term, Axis) for term, _ in affine.terms(witness)[0]):
         low, high = witness.bounds  # exact for a plain sum of indices, so one of them is outside

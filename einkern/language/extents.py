@@ -9,7 +9,7 @@ import numpy as np
 from einkern.errors import ShapeError, TraceError
 from einkern.ir import affine, build, formulas, traverse
 from einkern.ir.dtypes import INT64
-from einkern.ir.nodes import MAX_EXTENT, Axis, Expr, Extent, LoopCounter, Symbol
+from einkern.ir.nodes import MAX_EXTENT, Axis, Extent, LoopCounter, Symbol
 from einkern.language import context
 from einkern.language.sites import error
 from einkern.language.value import Value
@@ -57,7 +57,7 @@ def specialised(size: Extent) -> int | None:
     """`size` as a number. A dynamic one has none, unless the trace may assume that it is the typical one."""
     if isinstance(size, int):
         return size
-    trace, symbols = context.current(), _symbols(size)
+    trace, symbols = context.current(), traverse.symbols(size)
     if not (trace.specialises and formulas.can_spell(size)) or any(isinstance(s, LoopCounter) for s in symbols):
         return None
     number = formulas.value(size, {symbol: symbol.typical for symbol in symbols})
@@ -125,8 +125,8 @@ def agree(left: Extent, right: Extent) -> bool:
         return bool(specialised(build.apply("eq", affine.index(left), affine.index(right))))
     if left == right or isinstance(left, int) or isinstance(right, int):
         return left == right
-    symbols, gap = _symbols(left), affine.subtract(left, right)
-    if symbols != _symbols(right) or not formulas.can_spell(gap):
+    symbols, gap = traverse.symbols(left), affine.subtract(left, right)
+    if symbols != traverse.symbols(right) or not formulas.can_spell(gap):
         return False
     if all(formulas.value(gap, dict.fromkeys(symbols, size)) for size in TRIAL_SIZES):
         return False
@@ -159,10 +159,6 @@ def broadcast(shapes: Sequence[tuple[Extent, ...]]) -> tuple[Extent, ...]:
 
 def _awkwardness(size: Extent) -> tuple[bool, bool, int]:
     return size == 1, is_unit(size), 0 if isinstance(size, int) else len(traverse.subexpressions(size))
-
-
-def _symbols(size: Expr) -> set[Symbol]:
-    return {node for node in traverse.subexpressions(size) if isinstance(node, Symbol)}
 
 
 def show_shape(sizes: Sequence[Extent]) -> str:

@@ -20,7 +20,7 @@ from einkern.compiler.nests import Nest
 from einkern.compiler.schedule import Blocking, Schedule
 from einkern.ir import affine, traverse
 from einkern.ir.canonical import Canonical, canonical, joined
-from einkern.ir.nodes import Axis, Expr, Extent, Load, State, Symbol, Tensor
+from einkern.ir.nodes import Axis, Extent, Load, State, Tensor
 from einkern.ir.target import Target
 
 _NEGLIGIBLE = 0.05  # of a kernel's work
@@ -251,17 +251,14 @@ def _is_outgrown(group: Group, n: int) -> bool:
 
     The maximum of a row, for each block of that row, costs nothing at a typical length, and is quadratic beyond it.
     """
-    if not (symbols := _symbols(group.root.axes[n].extent)):
+    if not (symbols := traverse.symbols(group.root.axes[n].extent)):
         return False
     degrees = [
-        sum(not symbols.isdisjoint(_symbols(a.extent)) for a in m.nest.axes + m.nest.over) for m in group.members
+        sum(not symbols.isdisjoint(traverse.symbols(a.extent)) for a in m.nest.axes + m.nest.over)
+        for m in group.members
     ]
     follows = (any(n in dict(interval.steps) for interval in m.bounds.values()) for m in group.members)
     return any(degree == max(degrees) and not does for degree, does in zip(degrees, follows, strict=True))
-
-
-def _symbols(extent: Extent) -> set[Expr]:
-    return set() if isinstance(extent, int) else {x for x in traverse.subexpressions(extent) if isinstance(x, Symbol)}
 
 
 def _part(sizes: list[float], dims: list[tuple[int, int]]) -> float:

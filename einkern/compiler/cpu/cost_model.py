@@ -14,7 +14,7 @@ from einkern.compiler.measures import instructions, length, repeats, round_up, v
 from einkern.compiler.nests import Nest, Tile, fused_operator
 from einkern.compiler.packing import Operand
 from einkern.ir import affine, traverse
-from einkern.ir.nodes import Apply, Axis, Expr, Load, Reduce, Symbol
+from einkern.ir.nodes import Apply, Axis, Expr, Load, Reduce
 from einkern.ir.target import Target
 
 _WIDEST_PATTERN = 8  # vectors in a tile whose lanes follow a pattern
@@ -189,8 +189,7 @@ def _period(offset: Expr, vector: Axis, lanes: int) -> int:
     period, whole = lanes, round_up(length(vector), lanes)
     for term, _ in affine.terms(offset)[0]:
         if vector in term.axes and term is not vector:
-            is_dynamic = any(isinstance(part, Symbol) for part in traverse.subexpressions(term))
-            if term.reads or term.axes != {vector} or is_dynamic:
+            if term.reads or term.axes != {vector} or traverse.symbols(term):
                 return 0
             division = affine.as_division(term)
             is_periodic = division and affine.coefficient(division[1], vector) is not None
